@@ -1,0 +1,37 @@
+//! What every part of the data engine shares: types and their Arrow encoding, errors, and the
+//! traits that connectors implement.
+
+mod builder;
+mod error;
+mod format;
+mod parse;
+mod row_ids;
+mod schema;
+mod secret;
+mod source;
+pub mod special;
+mod target;
+mod value;
+
+pub use arrow_array::RecordBatch;
+pub use builder::{BATCH_BYTES, BATCH_ROWS, BatchBuilder, ColumnBuilder, MAX_ROW_BYTES, Unfit, Values};
+pub use dice_job_spec::{LogicalType, OutOfRange};
+pub use error::{Error, ErrorKind, Result};
+pub use row_ids::RowIds;
+pub use schema::{Column, NativeType, Schema, fingerprint};
+pub use secret::{Secret, resolve, resolve_path};
+pub use source::*;
+pub use target::*;
+pub use value::{Cells, Storage, Value, batch_bytes};
+
+/// Rows in the Arrow encoding of a [`Schema`]. An error ends the stream; a stream that ends
+/// without one is complete.
+pub type BatchStream<'a> = futures::stream::BoxStream<'a, Result<RecordBatch>>;
+
+/// Runs blocking work off the async threads.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,235 @@
+//! A commit in the making.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use bytes::Bytes;
+use dice_core::{
+    BatchStream, Changes, DataFile, Error, ErrorKind, RecordBatch, Result, RowIds, Schema, Segment, blocking,
+};
+use dice_parquet::FileWriter;
+use uuid::Uuid;
+
+use crate::index::Run;
+use crate::manifest::Contents;
+use crate::store::{FORMAT, Folder, json};
+use crate::version::read_files;
+use crate::{Claim, Counts, Definition, Manifest, Operation, RowHasher, Table, TableVersion};
+
+/// Collects the files of one commit. Nobody sees them until [`Draft::commit`] publishes the manifest.
+#[derive(Clone)]
+pub struct Draft(Arc<Shared>);
+
+struct Shared {
+    table: Table,
+    claim: Claim,
+    definition: Definition,
+    head: Option<Manifest>,
+    /// The rows that this commit changes. `None` for a load.
+    base: Option<Arc<TableVersion>>,
+    salt: u64,
+    next_row_id: AtomicU64,
+    files: Mutex<Vec<DataFile>>,
+    /// Every object written, to be removed if the commit is given up.
+    written: Mutex<Vec<String>>,
+}
+
+/// What a commit does, beyond the files that its [`PartWriter`]s wrote.
+#[derive(Default)]
+pub struct Outcome {
+    pub changes: Changes,
+    /// The entries of the inserted and updated rows.
+    pub index: Run,
+    /// Replaces the source's state, if given.
+    pub source_state: Option<Bytes>,
+}
+
+impl Draft {
+    /// Starts a new generation after `head`.
+    pub fn load(table: &Table, claim: &Claim, head: Option<Manifest>, definition: Definition) -> Self {
+        Self::new(table, claim, head, None, definition)
+    }
+
+    /// Starts a change to the rows of `base`, which is the table's head.
+    pub fn change(table: &Table, claim: &Claim, base: Arc<TableVersion>) -> Self {
+        let head = base.manifest.clone();
+        Self::new(table, claim, Some(head.clone()), Some(base), head.definition)
+    }
+
+    fn new(
+        table: &Table,
+        claim: &Claim,
+        head: Option<Manifest>,
+        base: Option<Arc<TableVersion>>,
+        definition: Definition,
+    ) -> Self {
+        Self(Arc::new(Shared {
+            table: table.clone(),
+            claim: claim.clone(),
+            salt: head.as_ref().map_or_else(|| Uuid::new_v4().as_u64_pair().1, |head| head.salt),
+            next_row_id: head.as_ref().map_or(1, |head| head.next_row_id).into(),
+            definition,
+            head,
+            base,
+            files: Mutex::default(),
+            written: Mutex::default(),
+        }))
+    }
+
+    pub fn schema(&self) -> &Schema {
+        &self.0.definition.schema
+    }
+
+    pub fn base(&self) -> Option<&Arc<TableVersion>> {
+        self.0.base.as_ref()
+    }
+
+    pub fn hasher(&self) -> RowHasher {
+        RowHasher::new(self.schema(), self.0.salt)
+    }
+
+    /// Ids for `rows` new rows. Those that end up unused are simply skipped.
+    pub fn allocate(&self, rows: usize) -> Range<u64> {
+        let first = self.0.next_row_id.fetch_add(rows as u64, Ordering::Relaxed);
+        first..first + rows as u64
+    }
+
+    /// A writer of data files. Any number may work at once.
+    pub fn part(&self) -> PartWriter {
+        PartWriter { draft: self.clone(), file: FileWriter::new(self.schema()), rows: RowIds::default() }
+    }
+
+    /// The rows that finished parts hold.
+    pub fn stored_rows(&self) -> RowIds {
+        let mut all = RowIds::default();
+        self.0.files.lock().unwrap().iter().for_each(|file| all.add(&file.rows));
+        all
+    }
+
+    /// Reads back rows that finished parts hold.
+    pub fn read(&self, rows: &RowIds) -> BatchStream<'static> {
+        let columns: Vec<_> = (0..self.schema().columns.len()).collect();
+        read_files(self.folder(), &self.0.files.lock().unwrap(), self.schema(), rows, &columns)
+    }
+
+    pub(crate) fn folder(&self) -> &Folder {
+        &self.0.table.folder
+    }
+
+    pub(crate) async fn put(&self, extension: &str, bytes: Bytes) -> Result<Segment> {
+        let path = format!("data/{}-{}.{extension}", self.0.claim.writer().epoch, Uuid::new_v4().simple());
+        self.0.written.lock().unwrap().push(path.clone());
+        self.folder().put_segment(path, bytes).await
+    }
+
+    /// Publishes the commit, if it leaves the table with `rows` rows. Fails with [`ErrorKind::Conflict`] if the table has a newer one, and with
+    /// [`ErrorKind::Superseded`] if the job has a newer writer. After other errors it may have happened.
+    pub async fn commit(&self, outcome: Outcome, rows: u64) -> Result<Arc<TableVersion>> {
+        let Shared { table, claim, definition, head, base, .. } = &*self.0;
+        let counts = Counts::from(&outcome.changes);
+        let source_state = match outcome.source_state {
+            Some(state) => Some(self.put("state", state).await?),
+            None => base.as_ref().and_then(|base| base.manifest.source_state.clone()),
+        };
+        let (manifest, contents) = match base {
+            Some(base) if outcome.changes.is_empty() => {
+                (Manifest { source_state, ..base.manifest.successor(claim.writer().epoch) }, base.contents.clone())
+            }
+            _ => {
+                let draft = self.clone();
+                let contents = blocking(move || draft.contents(outcome.changes, outcome.index)).await?;
+                let commit = head.as_ref().map_or(1, |head| head.commit + 1);
+                let manifest = Manifest {
+                    format: FORMAT,
+                    commit,
+                    id: Uuid::new_v4(),
+                    parent: head.as_ref().map(|head| head.id),
+                    epoch: claim.writer().epoch,
+                    time: chrono::Utc::now(),
+                    operation: if base.is_some() { Operation::Change } else { Operation::Load },
+                    counts,
+                    generation: base.as_ref().map_or(commit, |base| base.manifest.generation),
+                    last_change: commit,
+                    definition: definition.clone(),
+                    rows: contents.live.len(),
+                    next_row_id: self.0.next_row_id.load(Ordering::Relaxed),
+                    salt: self.0.salt,
+                    contents: self.put("contents", json(&contents)).await?,
+                    source_state,
+                };
+                (manifest, contents)
+            }
+        };
+        if manifest.rows != rows {
+            return Err(Error::internal(format!("the commit would hold {} rows, not {rows}", manifest.rows)));
+        }
+        claim.check().await?;
+
+        // From here the files may be part of the table, even if the store reports a failure.
+        let written = std::mem::take(&mut *self.0.written.lock().unwrap());
+        if table.publish(&manifest).await? {
+            return Ok(Arc::new(TableVersion::new(table.folder.clone(), manifest, contents)));
+        }
+        *self.0.written.lock().unwrap() = written;
+        claim.check().await?;
+        Err(Error::new(ErrorKind::Conflict, "another run committed to this table meanwhile"))
+    }
+
+    fn contents(&self, changes: Changes, run: Run) -> Result<Contents> {
+        let mut contents = self.base().map(|base| base.contents.clone()).unwrap_or_default();
+        let added = changes.inserted.or(&changes.updated);
+        let mut files = self.0.files.lock().unwrap().clone();
+        if self.stored_rows() != added {
+            return Err(Error::internal("the rows written are not the rows that changed"));
+        }
+        files.sort_by_key(|file| file.rows.min());
+        contents.live = contents.live.without(&changes.deleted).without(&changes.replaced).or(&added);
+        contents.live.optimize();
+        contents.files.retain(|file| !file.rows.is_disjoint(&contents.live));
+        contents.files.extend(files);
+        contents.index.add(run, &contents.live, self)?;
+        Ok(Contents { changes, ..contents })
+    }
+
+    /// Removes what was written, unless it was committed. A file that cannot be removed does no harm.
+    pub async fn discard(&self) {
+        let written = std::mem::take(&mut *self.0.written.lock().unwrap());
+        for path in written {
+            let _ = self.folder().delete(&path).await;
+        }
+    }
+}
+
+/// Writes rows to as many data files as they need.
+pub struct PartWriter {
+    draft: Draft,
+    file: FileWriter,
+    rows: RowIds,
+}
+
+impl PartWriter {
+    /// `ids` are the ids of the batch's rows, in order, and above all that this writer has had.
+    pub async fn write(&mut self, batch: &RecordBatch, ids: &RowIds) -> Result<()> {
+        assert!(ids.len() == batch.num_rows() as u64 && (ids.is_empty() || self.rows.max() < ids.min()));
+        self.file.write(batch)?;
+        self.rows.add(ids);
+        if self.file.is_full() { self.flush().await } else { Ok(()) }
+    }
+
+    /// Stores the file in progress.
+    pub async fn flush(&mut self) -> Result<()> {
+        if self.rows.is_empty() {
+            return Ok(());
+        }
+        let written = std::mem::replace(&mut self.file, FileWriter::new(self.draft.schema())).finish()?;
+        let file = DataFile {
+            segment: self.draft.put("parquet", written.bytes).await?,
+            rows: std::mem::take(&mut self.rows),
+            row_bytes: written.row_bytes,
+            has_special: written.has_special,
+        };
+        self.draft.0.files.lock().unwrap().push(file);
+        Ok(())
+    }
+}

@@ -1,0 +1,198 @@
+//! The index from a row's key to its hash and id: runs sorted by key, each cut into shards.
+//!
+//! An entry counts only while its row is live, so a delete writes nothing here. Reading and writing
+//! block, and belong on a blocking thread.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use bytemuck::{Pod, Zeroable};
+use bytes::Bytes;
+use dice_core::{Changes, Error, Result, RowIds, Segment};
+use itertools::{EitherOrBoth, Itertools, KMerge};
+use serde::{Deserialize, Serialize};
+use tokio::runtime::Handle;
+
+use crate::Draft;
+use crate::store::Folder;
+
+const _: () = assert!(cfg!(target_endian = "little"), "shards are stored as little-endian memory");
+
+const SHARD_ENTRIES: usize = 1 << 17;
+/// A run is merged with the newer ones once they are a quarter of its size. So there are few runs, and an
+/// entry is rewritten only a few times in its life.
+const MERGE_RATIO: u64 = 4;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+#[repr(C)]
+pub struct Entry {
+    /// The hash of the key; in a keyless table, of the whole row.
+    pub key: [u64; 2],
+    /// The hash of the whole row.
+    pub row: u64,
+    pub id: u64,
+}
+
+impl Entry {
+    /// The id of a row that is not stored. Real ids start at 1.
+    pub const NO_ID: u64 = 0;
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Index {
+    /// Oldest first.
+    pub runs: Vec<Run>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Run {
+    shards: Vec<Shard>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+struct Shard {
+    segment: Segment,
+    /// Lets a look-up of a few keys skip the other shards.
+    first_key: [u64; 2],
+}
+
+impl Run {
+    fn entries(&self) -> u64 {
+        self.shards.iter().map(|shard| shard.segment.bytes / size_of::<Entry>() as u64).sum()
+    }
+
+    /// Stores entries that come in key order.
+    pub fn write(draft: &Draft, entries: impl Iterator<Item = Entry>) -> Result<Self> {
+        struct Owner(Vec<Entry>);
+        impl AsRef<[u8]> for Owner {
+            fn as_ref(&self) -> &[u8] {
+                bytemuck::cast_slice(&self.0)
+            }
+        }
+        let (mut entries, runtime) = (entries.fuse(), Handle::current());
+        let mut shards = Vec::new();
+        let mut in_flight = None;
+        loop {
+            let mut shard = Vec::with_capacity(if in_flight.is_some() { SHARD_ENTRIES } else { 0 });
+            shard.extend(entries.by_ref().take(SHARD_ENTRIES));
+            if let Some(previous) = in_flight.take() {
+                shards.push(runtime.block_on(previous)??);
+            }
+            let Some(&Entry { key: first_key, .. }) = shard.first() else { return Ok(Self { shards }) };
+            let draft = draft.clone();
+            in_flight = Some(runtime.spawn(async move {
+                let segment = draft.put("index", Bytes::from_owner(Owner(shard))).await?;
+                Ok::<_, Error>(Shard { segment, first_key })
+            }));
+        }
+    }
+}
+
+impl Index {
+    /// Adds a run, and merges runs until there are few and most of their entries are live.
+    pub fn add(&mut self, run: Run, live: &RowIds, draft: &Draft) -> Result<()> {
+        self.runs.push(run);
+        self.runs.retain(|run| !run.shards.is_empty());
+        let sizes: Vec<_> = self.runs.iter().map(Run::entries).collect();
+        let newer = |i: usize| sizes[i + 1..].iter().sum::<u64>();
+        let first = match sizes.iter().sum::<u64>() > 2 * live.len() {
+            true => Some(0),
+            false => (0..sizes.len()).find(|&i| sizes[i] <= MERGE_RATIO * newer(i)),
+        };
+        if let Some(first) = first {
+            let mut entries = Entries::new(draft.folder(), &self.runs.split_off(first), live);
+            self.runs.push(Run::write(draft, &mut entries)?);
+            entries.finish()?;
+        }
+        Ok(())
+    }
+}
+
+/// Entries in key order. A failed read ends the iteration early, so what was made of the entries counts
+/// only once [`Self::finish`] has succeeded.
+#[must_use]
+pub struct Entries<'a> {
+    merged: KMerge<RunReader<'a>>,
+    failure: Rc<RefCell<Option<Error>>>,
+}
+
+impl<'a> Entries<'a> {
+    pub(crate) fn new(folder: &Folder, runs: &[Run], rows: &'a RowIds) -> Self {
+        let failure = Rc::default();
+        let reader = |run: &Run| RunReader {
+            folder: folder.clone(),
+            shards: run.shards.clone().into_iter(),
+            rest: Bytes::new(),
+            rows,
+            failure: Rc::clone(&failure),
+        };
+        Self { merged: runs.iter().filter(|_| !rows.is_empty()).map(reader).kmerge(), failure }
+    }
+
+    pub fn finish(self) -> Result<()> {
+        self.failure.take().map_or(Ok(()), Err)
+    }
+}
+
+impl Iterator for Entries<'_> {
+    type Item = Entry;
+
+    #[inline]
+    fn next(&mut self) -> Option<Entry> {
+        self.merged.next()
+    }
+}
+
+struct RunReader<'a> {
+    folder: Folder,
+    shards: std::vec::IntoIter<Shard>,
+    rest: Bytes,
+    rows: &'a RowIds,
+    failure: Rc<RefCell<Option<Error>>>,
+}
+
+impl Iterator for RunReader<'_> {
+    type Item = Entry;
+
+    #[inline]
+    fn next(&mut self) -> Option<Entry> {
+        loop {
+            while let Some(bytes) = self.rest.get(..size_of::<Entry>()) {
+                let entry: Entry = bytemuck::pod_read_unaligned(bytes);
+                bytes::Buf::advance(&mut self.rest, size_of::<Entry>());
+                if self.rows.contains(entry.id) {
+                    return Some(entry);
+                }
+            }
+            let shard = Handle::current().block_on(self.folder.get_segment(&self.shards.next()?.segment));
+            self.rest = shard.map_err(|error| self.failure.replace(Some(error))).ok()?;
+        }
+    }
+}
+
+/// How one key differs between two sets of entries.
+pub enum Difference {
+    Inserted(Entry),
+    Updated { old: Entry, new: Entry },
+    Deleted(Entry),
+}
+
+impl Difference {
+    pub fn record(&self, changes: &mut Changes) {
+        match self {
+            Self::Inserted(new) => changes.inserted.insert(new.id),
+            Self::Updated { old, new } => changes.replaced.insert(old.id) & changes.updated.insert(new.id),
+            Self::Deleted(old) => changes.deleted.insert(old.id),
+        };
+    }
+}
+
+/// Compares two sequences in key order. Equal keys pair off one by one, which is what counts the
+/// duplicate rows of a keyless table.
+pub fn compare(old: impl Iterator<Item = Entry>, new: impl Iterator<Item = Entry>) -> impl Iterator<Item = Difference> {
+    old.merge_join_by(new, |old, new| old.key.cmp(&new.key)).filter_map(|pair| match pair {
+        EitherOrBoth::Both(old, new) => (old.row != new.row).then_some(Difference::Updated { old, new }),
+        EitherOrBoth::Left(old) => Some(Difference::Deleted(old)),
+        EitherOrBoth::Right(new) => Some(Difference::Inserted(new)),
+    })
+}

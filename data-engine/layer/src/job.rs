@@ -1,0 +1,95 @@
+use std::collections::HashSet;
+use std::path::Path;
+use std::sync::Arc;
+
+use dice_core::{Error, Result, fingerprint};
+use object_store::ObjectStore;
+use object_store::local::LocalFileSystem;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::store::{FORMAT, Folder};
+use crate::{Claim, Table};
+
+const IDENTITY: &str = "layer.json";
+const TABLES: &str = "tables";
+
+/// The store that holds the state of any number of jobs.
+#[derive(Clone)]
+pub struct Layer(Folder);
+
+impl Layer {
+    /// The store must honour create-if-absent.
+    pub fn new(store: Arc<dyn ObjectStore>) -> Self {
+        Self(Folder::new(store))
+    }
+
+    /// A layer in a local folder, which is created if missing. Every write is synced to disk.
+    pub fn local(folder: &Path) -> Result<Self> {
+        let place = format!("layer folder {}", folder.display());
+        std::fs::create_dir_all(folder).map_err(|error| Error::from(error).at(&place))?;
+        let store = LocalFileSystem::new_with_prefix(folder).map_err(|error| Error::config(error).at(&place))?;
+        Ok(Self::new(Arc::new(store.with_fsync(true))))
+    }
+
+    pub fn job(&self, name: &str) -> JobLayer {
+        JobLayer { folder: self.0.child("jobs").child(name), name: name.to_owned() }
+    }
+}
+
+/// One job's part of the layer.
+#[derive(Clone)]
+pub struct JobLayer {
+    pub(crate) folder: Folder,
+    name: String,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Identity {
+    format: u32,
+    job: String,
+    id: Uuid,
+}
+
+impl JobLayer {
+    /// The id that this layer was given when the job first ran, if it has.
+    pub async fn id(&self) -> Result<Option<Uuid>> {
+        match self.folder.get_versioned::<Identity>(IDENTITY).await? {
+            // On a file system that ignores case.
+            Some(Identity { job, .. }) if job != self.name => {
+                Err(Error::config(format!("job {} would share a layer folder with job {job}", self.name)))
+            }
+            found => Ok(found.map(|identity| identity.id)),
+        }
+    }
+
+    /// Becomes the job's one writer. Whoever was that before can no longer commit.
+    pub async fn claim(&self) -> Result<Claim> {
+        loop {
+            if let Some(id) = self.id().await? {
+                return Claim::take(self, id).await;
+            }
+            self.folder
+                .create(IDENTITY, &Identity { format: FORMAT, job: self.name.clone(), id: Uuid::new_v4() })
+                .await?;
+        }
+    }
+
+    pub fn table(&self, name: &str) -> Table {
+        Table::new(self.folder.child(TABLES).child(&folder_name(name)))
+    }
+
+    /// Every table that has a folder, except those named.
+    pub async fn tables_except(&self, names: &[&str]) -> Result<Vec<Table>> {
+        let known: HashSet<_> = names.iter().map(|name| folder_name(name)).collect();
+        let tables = self.folder.child(TABLES);
+        let others = tables.list().await?.into_iter().filter(|name| !known.contains(name));
+        Ok(others.map(|name| Table::new(tables.child(&name))).collect())
+    }
+}
+
+/// The hash keeps names apart that differ only in case, or in characters that a path cannot have.
+fn folder_name(table: &str) -> String {
+    let readable: String = table.chars().take(64).map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }).collect();
+    format!("{readable}-{}", &fingerprint(&table)[..16])
+}

@@ -1,0 +1,23 @@
+//! The file layer: for each job and table, immutable Parquet files and numbered commits on an
+//! object store. `docs/layer.md` describes the format.
+
+mod draft;
+mod epoch;
+mod hash;
+pub mod index;
+mod job;
+mod manifest;
+mod store;
+mod table;
+mod version;
+
+pub use draft::{Draft, Outcome, PartWriter};
+pub use epoch::Claim;
+pub use hash::RowHasher;
+pub use job::{JobLayer, Layer};
+pub use manifest::{Counts, Definition, Manifest, Operation};
+pub use table::Table;
+pub use version::TableVersion;
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,118 @@
+use std::sync::Arc;
+
+use dice_core::{Changes, Net, Result, Version, blocking};
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::index::{Difference, compare};
+use crate::store::{Folder, json};
+use crate::{Manifest, Operation, TableVersion};
+
+/// Names a recent commit, from which the search for the last one starts. It may lag or be lost.
+const HINT: &str = "head";
+
+/// One table's log of commits.
+#[derive(Clone)]
+pub struct Table {
+    pub(crate) folder: Folder,
+}
+
+impl Table {
+    pub(crate) fn new(folder: Folder) -> Self {
+        Self { folder }
+    }
+
+    /// The last commit. Takes three reads, however long the log.
+    pub async fn head(&self) -> Result<Option<Manifest>> {
+        let hint = self.folder.get(HINT).await?.and_then(|bytes| serde_json::from_slice(&bytes).ok());
+        let mut head = match hint {
+            Some(commit) => self.manifest(commit).await?,
+            None => None,
+        };
+        if head.is_none() {
+            let names = self.folder.child("log").list().await?;
+            let Some(last) = names.iter().filter_map(|name| name.strip_suffix(".json")?.parse().ok()).max() else {
+                return Ok(None);
+            };
+            head = self.manifest(last).await?;
+        }
+        while let Some(next) = self.manifest(head.as_ref().map_or(1, |head| head.commit + 1)).await? {
+            head = Some(next);
+        }
+        Ok(head)
+    }
+
+    pub async fn manifest(&self, commit: u64) -> Result<Option<Manifest>> {
+        self.folder.get_versioned(&log_entry(commit)).await
+    }
+
+    /// Appends a commit, unless another has taken its number.
+    pub(crate) async fn publish(&self, manifest: &Manifest) -> Result<bool> {
+        let published = self.folder.create(&log_entry(manifest.commit), manifest).await?;
+        if published && manifest.commit > 1 {
+            // The commit stands whether or not the hint follows it.
+            let _ = self.folder.put(HINT, json(&manifest.commit)).await;
+        }
+        Ok(published)
+    }
+
+    /// The rows as of a commit.
+    pub async fn version(&self, manifest: &Manifest) -> Result<Arc<TableVersion>> {
+        let contents =
+            self.folder.parse(&manifest.contents.path, &self.folder.get_segment(&manifest.contents).await?)?;
+        Ok(Arc::new(TableVersion::new(self.folder.clone(), manifest.clone(), contents)))
+    }
+
+    /// One change for each key that differs between two commits of one generation.
+    pub async fn net(&self, from: &Manifest, to: &Manifest) -> Result<Net> {
+        assert!(from.generation == to.generation && from.commit <= to.commit, "changes stay within a generation");
+        let (before, after) = (self.version(from).await?, self.version(to).await?);
+        let (removed, added) = (before.live().without(after.live()), after.live().without(before.live()));
+        let last = &after.contents.changes;
+        let changes = if removed == last.deleted.or(&last.replaced) && added == last.inserted.or(&last.updated) {
+            last.clone()
+        } else {
+            let (before, after) = (before.clone(), after.clone());
+            blocking(move || {
+                let (mut old, mut new) = (before.entries(&removed), after.entries(&added));
+                let mut changes = Changes::default();
+                compare(&mut old, &mut new).for_each(|difference: Difference| difference.record(&mut changes));
+                old.finish().and(new.finish()).map(|()| changes)
+            })
+            .await?
+        };
+        Ok(Net { from: before, to: after, changes })
+    }
+
+    /// Every change after `from` up to `to`, commit by commit, within one generation.
+    pub fn changes(&self, from: u64, to: u64) -> impl Stream<Item = Result<(Manifest, Net)>> + '_ {
+        let require = async |commit| {
+            self.manifest(commit).await?.ok_or_else(|| self.folder.damaged(&log_entry(commit), "is missing"))
+        };
+        stream::iter(from + 1..=to).map(Ok).try_filter_map(move |commit| async move {
+            let manifest = require(commit).await?;
+            if manifest.operation == Operation::State {
+                return Ok(None);
+            }
+            let net = self.net(&require(commit - 1).await?, &manifest).await?;
+            Ok(Some((manifest, net)))
+        })
+    }
+
+    /// What a held run would have done. It is a note beside the log, and no part of any commit.
+    pub async fn hold<T: DeserializeOwned>(&self) -> Result<Option<T>> {
+        Ok(self.folder.get("hold").await?.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
+    }
+
+    pub async fn set_hold(&self, hold: Option<&impl Serialize>) -> Result<()> {
+        match hold {
+            Some(hold) => self.folder.put("hold", json(hold)).await,
+            None => self.folder.delete("hold").await,
+        }
+    }
+}
+
+fn log_entry(commit: u64) -> String {
+    format!("log/{commit:020}.json")
+}

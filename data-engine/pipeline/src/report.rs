@@ -1,0 +1,100 @@
+use dice_core::{Error, ErrorKind};
+use dice_layer::Counts;
+use serde::Serialize;
+
+/// In rising order of what a whole takes from its parts.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    #[default]
+    Succeeded,
+    Held,
+    Failed,
+    Cancelled,
+}
+
+impl Status {
+    pub(crate) fn of(error: &Option<Error>) -> Self {
+        match error.as_ref().map(|error| error.kind) {
+            None => Self::Succeeded,
+            Some(ErrorKind::Held) => Self::Held,
+            Some(ErrorKind::Cancelled) => Self::Cancelled,
+            Some(_) => Self::Failed,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Default, Serialize)]
+pub struct RunReport {
+    pub job: String,
+    pub status: Status,
+    pub seconds: f64,
+    /// What stopped the whole run, or kept it from reading the source.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<Error>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+    pub tables: Vec<TableReport>,
+}
+
+#[derive(Debug, Clone, Default, Serialize)]
+pub struct TableReport {
+    pub name: String,
+    pub status: Status,
+    /// The last commit that changed the table's rows, whether in this run or before.
+    pub commit: Option<u64>,
+    pub rows_read: u64,
+    #[serde(flatten)]
+    pub counts: Counts,
+    pub rejected: u64,
+    /// Why all rows were loaded afresh, if they were.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub load: Option<String>,
+    pub seconds: f64,
+    /// What kept the table from being read and committed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<Error>,
+    pub targets: Vec<TargetReport>,
+}
+
+#[derive(Debug, Clone, Default, Serialize)]
+pub struct TargetReport {
+    pub name: String,
+    /// The table's name in this target.
+    pub table: String,
+    pub status: Status,
+    #[serde(flatten)]
+    pub action: Option<TargetAction>,
+    /// The values that `out_of_range` changed.
+    pub out_of_range: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<Error>,
+}
+
+/// What brings a target's table up to date.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[serde(tag = "action", rename_all = "snake_case")]
+pub enum TargetAction {
+    None,
+    Create,
+    Merge {
+        since: u64,
+    },
+    Reload {
+        reason: String,
+    },
+    /// Takes over someone else's table, whose content is deleted.
+    Adopt {
+        deletes: String,
+    },
+}
+
+/// A step in a table's run.
+#[derive(Debug, Clone, Copy)]
+pub enum Event<'a> {
+    Reading { estimated_rows: Option<u64> },
+    RowsRead(u64),
+    Committing,
+    Delivering,
+    Done(&'a TableReport),
+}

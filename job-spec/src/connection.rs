@@ -1,0 +1,65 @@
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::document::{Document, deserialize};
+use crate::endpoint::Access;
+use crate::{Job, Problems, Template, Variables, nearest, validate};
+
+/// Where a system is and how to log in, kept apart from the jobs that use it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Connection {
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub url: Template,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub password: Option<Template>,
+}
+
+/// Connections by name.
+#[derive(Debug, Clone, Default)]
+pub struct Connections(pub BTreeMap<String, Connection>);
+
+impl Connections {
+    /// Reads and validates a connections file's text, without I/O.
+    pub fn parse(text: &str, variables: &Variables) -> Result<Self, Problems> {
+        let document = Document::parse(text, variables)?;
+        let all: BTreeMap<String, Connection> =
+            deserialize(document.value()).map_err(|fault| document.locate(vec![fault]))?;
+        let faults = all.iter().flat_map(|(name, connection)| {
+            let found = validate::location(&connection.kind, &connection.url, connection.password.as_ref());
+            found.into_iter().map(move |fault| fault.under(&[name]))
+        });
+        document.refuse(faults.collect())?;
+        Ok(Self(all))
+    }
+
+    /// Gives each source and target of `job` that names a connection the connection's URL and password.
+    /// They keep the connection's name, which tells where their relative paths start.
+    pub fn apply(&self, job: &mut Job) -> Result<(), String> {
+        self.fill(job.source.kind(), job.source.access())?;
+        job.targets.iter_mut().try_for_each(|target| self.fill(target.kind(), target.access()))
+    }
+
+    fn fill(&self, kind: &str, access: Access) -> Result<(), String> {
+        let Some(name) = access.connection.as_deref() else { return Ok(()) };
+        let Some(connection) = self.0.get(name) else {
+            return Err(match nearest(name, self.0.keys().map(String::as_str)) {
+                Some(known) => format!("there is no connection `{name}`; did you mean `{known}`?"),
+                None => format!("there is no connection `{name}`; define it in a file given by --connections"),
+            });
+        };
+        if connection.kind != kind {
+            return Err(format!("connection `{name}` has type `{}`, but is used as `{kind}`", connection.kind));
+        }
+        *access.url = Some(match access.path.and_then(Option::take) {
+            Some(path) => connection.url.join(&path),
+            None => connection.url.clone(),
+        });
+        if let Some(password) = access.password {
+            password.clone_from(&connection.password);
+        }
+        Ok(())
+    }
+}

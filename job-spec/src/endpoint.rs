@@ -1,0 +1,290 @@
+//! Sources and targets, as a job describes them.
+
+use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::Template;
+use crate::document::{Fault, deserialize};
+
+/// Declares an enum tagged by `type`. Serde forgets where in a tagged value an error lies, so
+/// `check` reads the variant on its own to find the place.
+macro_rules! tagged {
+    ($(#[$doc:meta])* $name:ident { $($tag:literal => $variant:ident($config:ty),)* }) => {
+        $(#[$doc])*
+        #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+        #[serde(tag = "type")]
+        pub enum $name {
+            $(#[serde(rename = $tag)] $variant($config),)*
+        }
+
+        impl $name {
+            /// The value of `type`.
+            pub fn kind(&self) -> &'static str {
+                match self {
+                    $(Self::$variant(_) => $tag,)*
+                }
+            }
+
+            pub(crate) fn check(value: &Value) -> Result<(), Fault> {
+                match value.get("type").and_then(Value::as_str) {
+                    $(Some($tag) => check_untagged::<$config>(value),)*
+                    _ => deserialize::<Self>(value).map(drop),
+                }
+            }
+        }
+    };
+}
+
+fn check_untagged<T: DeserializeOwned>(value: &Value) -> Result<(), Fault> {
+    let mut fields = value.clone();
+    fields.as_object_mut().and_then(|fields| fields.remove("type"));
+    deserialize::<T>(&fields).map(drop)
+}
+
+tagged! {
+    /// Where the rows come from.
+    SourceConfig {
+        "postgres" => Postgres(PostgresSource),
+        "sqlite" => Sqlite(SqliteSource),
+    }
+}
+
+tagged! {
+    /// A place that is kept up to date.
+    TargetConfig {
+        "postgres" => Postgres(PostgresTarget),
+        "sqlite" => Sqlite(SqliteTarget),
+        "files" => Files(FilesTarget),
+    }
+}
+
+/// Declares a SQL source with the fields that all of them have. `#[serde(flatten)]` would let
+/// unknown keys through.
+macro_rules! sql_source {
+    ($(#[$doc:meta])* $name:ident { $($own:tt)* }) => {
+        $(#[$doc])*
+        #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+        #[serde(deny_unknown_fields)]
+        pub struct $name {
+            $($own)*
+            /// The name of a connection, in place of `url` and credentials.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            pub connection: Option<String>,
+            /// Names or globs, such as `orders` or `sales.*`. A bare `*`, the default, is every table of the
+            /// default schema. Views and single partitions are read only when named.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            pub tables: Option<Vec<String>>,
+            /// Names or globs to leave out.
+            #[serde(default, skip_serializing_if = "Vec::is_empty")]
+            pub exclude: Vec<String>,
+            /// One SELECT to read, in place of `tables`.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            pub query: Option<String>,
+            /// The name of the table that `query` makes.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            pub table: Option<String>,
+        }
+
+        impl $name {
+            pub fn selection(&self) -> TableSelection {
+                TableSelection {
+                    tables: self.tables.clone(),
+                    exclude: self.exclude.clone(),
+                    query: self.query.clone(),
+                    table: self.table.clone(),
+                }
+            }
+        }
+    };
+}
+
+/// Declares a target with the fields that all of them have.
+macro_rules! target {
+    ($(#[$doc:meta])* $name:ident { $($own:tt)* }) => {
+        $(#[$doc])*
+        #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+        #[serde(deny_unknown_fields)]
+        pub struct $name {
+            $($own)*
+            /// The name of a connection, in place of `url` and credentials.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            pub connection: Option<String>,
+            /// What reports call this target. Default: its type, numbered if several share it.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            pub name: Option<String>,
+            /// What the target holds. Default: `mirror`.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            pub write: Option<WriteMode>,
+            /// Takes over a table or folder that this job did not make, and replaces its rows.
+            #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+            pub adopt: bool,
+            /// A pattern for table names, from `{table}`, `{schema}` and `{job}`. Default: `{table}`.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            pub table_name: Option<String>,
+        }
+
+        impl $name {
+            fn common(&self) -> TargetCommon<'_> {
+                TargetCommon {
+                    name: self.name.as_deref(),
+                    adopt: self.adopt,
+                    table_name: self.table_name.as_deref().unwrap_or("{table}"),
+                }
+            }
+        }
+    };
+}
+
+sql_source! {
+    /// A Postgres database.
+    PostgresSource {
+        /// `postgres://USER@HOST:PORT/DATABASE?sslmode=…`. May hold secret references.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub url: Option<Template>,
+        /// A secret reference to the password, if the URL has none.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub password: Option<Template>,
+        /// The most connections to open. Default: 4.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub max_connections: Option<std::num::NonZeroU8>,
+        /// Reads a table even though row security hides some of its rows. A row that becomes hidden then
+        /// counts as deleted.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        pub allow_row_security: bool,
+    }
+}
+
+sql_source! {
+    /// A SQLite database.
+    SqliteSource {
+        /// The database file's path.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub url: Option<Template>,
+    }
+}
+
+target! {
+    /// Tables in a Postgres database.
+    PostgresTarget {
+        /// `postgres://USER@HOST:PORT/DATABASE?sslmode=…`. May hold secret references.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub url: Option<Template>,
+        /// A secret reference to the password, if the URL has none.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub password: Option<Template>,
+        /// The schema for the tables, created if missing. Default: the user's current schema, usually `public`.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub schema: Option<String>,
+        /// The most connections to open. Default: 4.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub max_connections: Option<std::num::NonZeroU8>,
+    }
+}
+
+target! {
+    /// Tables in a SQLite database.
+    SqliteTarget {
+        /// The database file's path. The file is created if missing.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub url: Option<Template>,
+    }
+}
+
+target! {
+    /// A folder with one folder of files for each table.
+    FilesTarget {
+        /// The folder's path. It is created if missing.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub url: Option<Template>,
+        /// A folder below the root of `connection`.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub path: Option<String>,
+        /// The files' format. Default: `parquet`.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub format: Option<FileFormat>,
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum WriteMode {
+    /// The target equals the source.
+    Mirror,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum FileFormat {
+    /// Apache Parquet.
+    Parquet,
+}
+
+/// Which tables of a SQL source a job reads.
+#[derive(Debug, Clone, Default)]
+pub struct TableSelection {
+    pub tables: Option<Vec<String>>,
+    pub exclude: Vec<String>,
+    pub query: Option<String>,
+    pub table: Option<String>,
+}
+
+/// The settings that every target has.
+pub struct TargetCommon<'a> {
+    pub name: Option<&'a str>,
+    pub adopt: bool,
+    pub table_name: &'a str,
+}
+
+/// The fields that say where a source or target is, which a connection fills in.
+pub(crate) struct Access<'a> {
+    pub url: &'a mut Option<Template>,
+    pub connection: &'a mut Option<String>,
+    pub password: Option<&'a mut Option<Template>>,
+    pub path: Option<&'a mut Option<String>>,
+}
+
+impl<'a> Access<'a> {
+    fn new(url: &'a mut Option<Template>, connection: &'a mut Option<String>) -> Self {
+        Self { url, connection, password: None, path: None }
+    }
+}
+
+impl SourceConfig {
+    pub fn selection(&self) -> TableSelection {
+        match self {
+            Self::Postgres(source) => source.selection(),
+            Self::Sqlite(source) => source.selection(),
+        }
+    }
+
+    pub(crate) fn access(&mut self) -> Access<'_> {
+        match self {
+            Self::Postgres(s) => {
+                Access { password: Some(&mut s.password), ..Access::new(&mut s.url, &mut s.connection) }
+            }
+            Self::Sqlite(s) => Access::new(&mut s.url, &mut s.connection),
+        }
+    }
+}
+
+impl TargetConfig {
+    pub fn common(&self) -> TargetCommon<'_> {
+        match self {
+            Self::Postgres(target) => target.common(),
+            Self::Sqlite(target) => target.common(),
+            Self::Files(target) => target.common(),
+        }
+    }
+
+    pub(crate) fn access(&mut self) -> Access<'_> {
+        match self {
+            Self::Postgres(t) => {
+                Access { password: Some(&mut t.password), ..Access::new(&mut t.url, &mut t.connection) }
+            }
+            Self::Sqlite(t) => Access::new(&mut t.url, &mut t.connection),
+            Self::Files(t) => Access { path: Some(&mut t.path), ..Access::new(&mut t.url, &mut t.connection) },
+        }
+    }
+}

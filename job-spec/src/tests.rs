@@ -1,0 +1,103 @@
+use std::path::Path;
+
+use crate::*;
+
+const JOB: &str = r#"{
+  "name": "shop",
+  "source": { "type": "postgres",
+              "url": "postgres://ann:canary@db/shop",
+              "tables": ["*"] },
+  "defaults": { "max_deletes": "10%" },
+  "targets": [{ "type": "files",
+                "url": "out" }]
+}"#;
+
+fn parse(text: &str) -> Result<Job, Problems> {
+    Job::parse(text, &Variables::from([("env".to_owned(), "te\"st".to_owned())]))
+}
+
+#[test]
+fn each_mistake_is_reported_at_its_line_without_the_password() {
+    for (from, to, line, message) in [
+        ("\"tables\"", "\"tabels\"", 5, "unknown key `tabels`; did you mean `tables`?"),
+        ("\"url\": \"postgres", "\"urll\": \"postgres", 4, "did you mean `url`?"),
+        ("\"postgres\"", "\"postgress\"", 3, "unknown value `postgress`; did you mean `postgres`?"),
+        ("\"defaults\"", "\"default\"", 6, "did you mean `defaults`?"),
+        ("[\"*\"]", "\"postgres://a:canary@b\"", 5, "expected a list"),
+        ("\"10%\"", "\"110%\"", 6, "expected a share"),
+        ("\"max_deletes\": \"10%\"", "\"types\": {\"a\": \"decimal(2,5)\"}", 6, "is not a type"),
+        ("\"max_deletes\": \"10%\"", "\"changes\": \"dif\"", 6, "did you mean `diff`?"),
+        ("\"max_deletes\": \"10%\"", "\"rename\": \"x\"", 6, "names one table"),
+        ("\"out\"", "\"out\", \"url\": \"again\"", 8, "given twice"),
+        ("\"out\"", "\"${var:folder}\"", 8, "pass --var folder=VALUE"),
+        ("\"out\"", "\"${HOME}/out\"", 8, "a reference must be"),
+        ("\"out\"", "\"out\", \"table_name\": \"{tabel}\"", 8, "a pattern is"),
+        ("\"url\": \"out\"", "\"connection\": \"lake\", \"path\": \"a/../..\"", 8, "below the connection's root"),
+        ("\"shop\",", "\"../shop\",", 2, "up to 100 letters"),
+        ("\"name\": \"shop\",", "", 1, "missing key `name`"),
+        ("\"tables\": [\"*\"]", "\"query\": \"SELECT 1\"", 5, "needs `table`"),
+        ("db/shop\"", "db/shop", 5, "not valid JSON"),
+        ("canary@", "canary\\q@", 4, "not valid JSON"),
+    ] {
+        let problems = parse(&JOB.replacen(from, to, 1)).expect_err(to);
+        let shown = problems.to_string();
+        assert!(shown.contains(message) && problems.0[0].line == line, "{to}: {shown}");
+        assert!(!shown.contains("canary"), "{shown}");
+    }
+}
+
+#[test]
+fn oversized_and_deeply_nested_files_are_refused() {
+    assert!(parse(&" ".repeat(MAX_FILE_BYTES + 1)).unwrap_err().to_string().contains("limit of 4 MiB"));
+    assert!(parse(&"[".repeat(100_000)).unwrap_err().to_string().contains("recursion limit"));
+}
+
+#[test]
+fn a_variable_stays_text() {
+    let job = parse(&format!("\u{feff}{}", JOB.replace("\"out\"", "\"out/${var:env}\""))).unwrap();
+    assert_eq!(serde_json::to_value(&job).unwrap()["targets"][0]["url"], "out/te\"st");
+    assert!(!format!("{job:?}").contains("canary"));
+}
+
+#[test]
+fn the_most_specific_override_wins_setting_by_setting() {
+    let overrides = r#""overrides": {
+        "orders": { "where": "exact" },
+        "ord*": { "where": "long", "key": ["long"] },
+        "*": { "where": "any", "key": ["any"], "changes": "full" } }, "defaults""#;
+    let job = parse(&JOB.replace("\"defaults\"", overrides)).unwrap();
+    let settings = job.settings(&["orders".into(), "public.orders".into()]);
+    assert_eq!(settings.filter.as_deref(), Some("exact"));
+    assert_eq!(settings.key, Some(vec!["long".into()]));
+    assert_eq!(settings.changes, Some(ChangeDetection::Full));
+    assert_eq!(settings.max_deletes, Some(MaxDeletes::Percent(10.0)));
+}
+
+#[test]
+fn a_connection_supplies_the_url() {
+    let connections = r#"{ "lake": { "type": "files", "url": "/data/" }, "erp": { "type": "sqlite", "url": "a" } }"#;
+    let connections = Connections::parse(connections, &Variables::new()).unwrap();
+    let using = |name: &str| {
+        let mut job = parse(&JOB.replace("\"url\": \"out\"", &format!(r#""connection": "{name}", "path": "shop""#)))
+            .expect("the job is valid");
+        connections.apply(&mut job).map(|()| serde_json::to_value(&job).unwrap()["targets"][0]["url"].clone())
+    };
+    assert_eq!(using("lake").unwrap(), "/data/shop");
+    assert!(using("lakes").unwrap_err().contains("did you mean `lake`"));
+    assert!(using("erp").unwrap_err().contains("has type `sqlite`"));
+}
+
+#[test]
+fn generated_files_match_the_types() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    for (file, generated) in [
+        ("job-configs/schema/job.schema.json", format!("{:#}\n", json_schema())),
+        ("docs/job-reference.md", reference_page()),
+    ] {
+        if std::env::var_os("UPDATE_GENERATED").is_some() {
+            std::fs::write(root.join(file), &generated).unwrap();
+        }
+        let current = std::fs::read_to_string(root.join(file)).unwrap() == generated;
+        assert!(current, "{file} is out of date; run UPDATE_GENERATED=1 cargo test -p dice-job-spec");
+    }
+}

@@ -1,0 +1,115 @@
+//! The rules that the types alone cannot state.
+
+use std::path::{Component, Path};
+
+use crate::document::Fault;
+use crate::endpoint::Access;
+use crate::{Job, LogicalType, TableSelection, TableSettings, Template, is_glob};
+
+pub(crate) fn job(job: &mut Job) -> Vec<Fault> {
+    let mut faults = Vec::new();
+    let mut add = |parent: &[&str], found: Vec<Fault>| faults.extend(found.into_iter().map(|f| f.under(parent)));
+    add(&["name"], name(&job.name));
+    add(&["team"], job.team.as_deref().map(name).unwrap_or_default());
+    add(&["source"], access(job.source.kind(), job.source.access()));
+    add(&["source"], selection(&job.source.selection()));
+    add(&["defaults"], job.defaults.as_ref().map(|defaults| settings(defaults, true)).unwrap_or_default());
+    for (pattern, specific) in &job.overrides {
+        add(&["overrides", pattern], settings(specific, is_glob(pattern)));
+    }
+    add(&["targets"], require(!job.targets.is_empty(), &[], "a job needs at least one target"));
+    let names = job.target_names();
+    for i in 0..job.targets.len() {
+        let parent = ["targets", &i.to_string()];
+        add(&parent, require(!names[..i].contains(&names[i]), &["name"], "another target has this name"));
+        add(&parent, require(!job.targets[..i].contains(&job.targets[i]), &[], "this target is listed twice"));
+        add(&parent, table_name(job.targets[i].common().table_name));
+        add(&parent, access(job.targets[i].kind(), job.targets[i].access()));
+    }
+    faults
+}
+
+fn require(holds: bool, path: &[&str], message: &str) -> Vec<Fault> {
+    if holds { Vec::new() } else { vec![Fault::new(path, message)] }
+}
+
+fn name(name: &str) -> Vec<Fault> {
+    let valid = name.len() <= 100
+        && name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    require(valid, &[], "use up to 100 letters, digits, `-`, `_` and `.`, starting with a letter or digit")
+}
+
+fn access(kind: &str, access: Access) -> Vec<Fault> {
+    let password = access.password.and_then(|password| password.as_ref());
+    let mut faults = match (&access.url, &access.connection) {
+        (None, None) => vec![Fault::new(&[], "missing key `url` (or `connection`)")],
+        (Some(_), Some(_)) => vec![Fault::new(&["connection"], "give `url` or `connection`, not both")],
+        (Some(given), None) => location(kind, given, password),
+        (None, Some(_)) => require(password.is_none(), &["password"], "a connection brings its own password"),
+    };
+    if let Some(Some(path)) = access.path {
+        let below = Path::new(path).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+        faults.extend(require(access.connection.is_some(), &["path"], "`path` goes with `connection`; use `url`"));
+        faults.extend(require(below && !path.contains("${"), &["path"], "must stay below the connection's root"));
+    }
+    faults
+}
+
+pub(crate) fn location(kind: &str, url: &Template, password: Option<&Template>) -> Vec<Fault> {
+    let templates = [("url", Some(url)), ("password", password)];
+    let broken = |(key, template): (&str, Option<&Template>)| Some(Fault::new(&[key], template?.pieces().err()?));
+    let mut faults: Vec<_> = templates.into_iter().filter_map(broken).collect();
+    if let Some(text) = url.literal() {
+        let scheme = text.split_once("://").map(|(scheme, _)| scheme);
+        let (valid, expected) = match kind {
+            "postgres" => (
+                matches!(scheme, Some("postgres" | "postgresql")),
+                "expected a URL such as postgres://USER@HOST:PORT/DATABASE",
+            ),
+            _ => (!text.is_empty() && matches!(scheme, None | Some("file" | "sqlite")), "expected a local path"),
+        };
+        faults.extend(require(valid, &["url"], expected));
+    }
+    faults
+}
+
+fn selection(selection: &TableSelection) -> Vec<Fault> {
+    let TableSelection { tables, exclude, query, table } = selection;
+    let has_text = |text: &String| !text.trim().is_empty();
+    let lists = tables.is_some() || !exclude.is_empty();
+    [
+        require(query.is_none() || !lists, &["query"], "give `query`, or `tables` and `exclude`, not both"),
+        require(query.is_none() || table.is_some(), &["query"], "`query` needs `table`, the name of its result"),
+        require(table.is_none() || query.is_some(), &["table"], "`table` names a `query`; did you mean `tables`?"),
+        require(query.iter().all(has_text), &["query"], "is empty"),
+        require(table.iter().all(has_text), &["table"], "is empty"),
+        require(tables.iter().all(|list| !list.is_empty() && list.iter().all(has_text)), &["tables"], "is empty"),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
+}
+
+fn settings(settings: &TableSettings, for_many: bool) -> Vec<Fault> {
+    let key = settings.key.as_deref().unwrap_or_default();
+    let distinct = key.iter().collect::<std::collections::HashSet<_>>().len() == key.len();
+    let lists = settings.types.iter().flatten().any(|(_, logical)| matches!(logical, LogicalType::List(_)));
+    let rename = settings.rename.as_deref();
+    [
+        require(distinct, &["key"], "names a column twice"),
+        require(!lists, &["types"], "a column cannot be turned into a list"),
+        require(settings.filter.iter().all(|text| !text.trim().is_empty()), &["where"], "is empty"),
+        require(rename.is_none() || !for_many, &["rename"], "names one table; use a target's `table_name` for many"),
+        require(rename.is_none_or(|name| !name.is_empty()), &["rename"], "is empty"),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
+}
+
+fn table_name(pattern: &str) -> Vec<Fault> {
+    let rest = ["{table}", "{schema}", "{job}"].iter().fold(pattern.to_owned(), |rest, known| rest.replace(known, "x"));
+    let valid = !rest.is_empty() && !rest.contains(['{', '}']);
+    require(valid, &["table_name"], "a pattern is text with `{table}`, `{schema}` or `{job}` in it")
+}
