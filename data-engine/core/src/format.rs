@@ -20,7 +20,7 @@ impl Value<'_> {
     fn write_json(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match self {
             Value::Null => f.write_str("null"),
-            Value::Bool(_) | Value::Int(_) | Value::Decimal { .. } => self.fmt(f),
+            Value::Bool(_) | Value::Int16(_) | Value::Int32(_) | Value::Int64(_) | Value::Decimal { .. } => self.fmt(f),
             Value::Float32(number) if number.is_finite() => self.fmt(f),
             Value::Float64(number) if number.is_finite() => self.fmt(f),
             _ => serde_json::Value::String(self.to_string()).fmt(f),
@@ -33,7 +33,9 @@ impl Display for Value<'_> {
         match *self {
             Value::Null => f.write_str("NULL"),
             Value::Bool(value) => write!(f, "{value}"),
-            Value::Int(value) => f.write_str(itoa::Buffer::new().format(value)),
+            Value::Int16(value) => Value::Int64(value.into()).fmt(f),
+            Value::Int32(value) => Value::Int64(value.into()).fmt(f),
+            Value::Int64(value) => f.write_str(itoa::Buffer::new().format(value)),
             Value::Float32(value) if value.is_finite() => write!(f, "{value:?}"),
             Value::Float32(value) => Value::Float64(value.into()).fmt(f),
             Value::Float64(f64::INFINITY) => f.write_str("Infinity"),

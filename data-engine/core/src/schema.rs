@@ -57,9 +57,14 @@ impl Schema {
         self.key.iter().map(|&i| self.columns[i].name.as_str()).collect()
     }
 
+    /// The positions of all columns.
+    pub fn positions(&self) -> Vec<usize> {
+        (0..self.columns.len()).collect()
+    }
+
     /// The columns that tell rows apart: the key, or all of them.
     pub fn identity(&self) -> Vec<usize> {
-        if self.key.is_empty() { (0..self.columns.len()).collect() } else { self.key.clone() }
+        if self.key.is_empty() { self.positions() } else { self.key.clone() }
     }
 
     /// The given columns alone, in the given order.

@@ -14,7 +14,9 @@ use crate::{LogicalType, special};
 pub enum Value<'a> {
     Null,
     Bool(bool),
-    Int(i64),
+    Int16(i16),
+    Int32(i32),
+    Int64(i64),
     Float32(f32),
     Float64(f64),
     Decimal {
@@ -98,14 +100,14 @@ impl<'a> Cells<'a> {
             |mantissa, scale| if mantissa == self.nan { Value::NotANumber } else { Value::Decimal { mantissa, scale } };
         match (&self.storage, &self.logical) {
             (Storage::Bool(values), _) => Value::Bool(values.value(row)),
-            (Storage::I16(values), _) => Value::Int(values[row].into()),
+            (Storage::I16(values), _) => Value::Int16(values[row]),
             (Storage::I32(values), LogicalType::Date) => Value::Date(values[row]),
-            (Storage::I32(values), _) => Value::Int(values[row].into()),
+            (Storage::I32(values), _) => Value::Int32(values[row]),
             (Storage::I64(values), LogicalType::Decimal { scale, .. }) => decimal(values[row].into(), *scale),
             (Storage::I64(values), LogicalType::Time) => Value::Time(values[row]),
             (Storage::I64(values), LogicalType::Timestamp) => Value::Timestamp(values[row]),
             (Storage::I64(values), LogicalType::TimestampTz) => Value::TimestampTz(values[row]),
-            (Storage::I64(values), _) => Value::Int(values[row]),
+            (Storage::I64(values), _) => Value::Int64(values[row]),
             (Storage::I128(values), LogicalType::Decimal { scale, .. }) => decimal(values[row], *scale),
             (Storage::I128(_), _) => unreachable!("only decimals take 128 bits"),
             (Storage::F32(values), _) => Value::Float32(values[row]),

@@ -109,8 +109,7 @@ impl Draft {
 
     /// Reads back rows that finished parts hold.
     pub fn read(&self, rows: &RowIds) -> BatchStream<'static> {
-        let columns: Vec<_> = (0..self.schema().columns.len()).collect();
-        read_files(self.folder(), &self.0.files.lock().unwrap(), self.schema(), rows, &columns)
+        read_files(self.folder(), &self.0.files.lock().unwrap(), self.schema(), rows, &self.schema().positions())
     }
 
     pub(crate) fn folder(&self) -> &Folder {

@@ -1,0 +1,73 @@
+//! Gets a job: from its file, or from two places named on the command line.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use dice_connectors::Registry;
+use dice_core::{Error, Result};
+use dice_job_spec::{Connections, Job, MAX_FILE_BYTES, Problems, Template, Variables};
+use serde_json::{Value, json};
+
+use crate::args::JobInputs;
+
+pub fn read_text(path: &Path) -> Result<String> {
+    let mut text = String::new();
+    let read =
+        std::fs::File::open(path).and_then(|file| file.take(MAX_FILE_BYTES as u64 + 4).read_to_string(&mut text));
+    // The path may be a URL that was meant for `copy`.
+    read.map_err(|error| Error::config(error).at(dice_job_spec::redact(&path.display().to_string())))?;
+    Ok(text)
+}
+
+fn located(path: &Path) -> impl Fn(Problems) -> Error {
+    |problems| Error::config(problems.render(&path.display().to_string()))
+}
+
+fn folder(file: &Path) -> PathBuf {
+    file.parent().map(Path::to_owned).unwrap_or_default()
+}
+
+impl JobInputs {
+    pub fn variables(&self) -> Variables {
+        self.variables.iter().cloned().collect()
+    }
+
+    pub fn connections(&self) -> Result<Option<Connections>> {
+        let parse = |path: &PathBuf| Connections::parse(&read_text(path)?, &self.variables()).map_err(located(path));
+        self.connections.as_ref().map(parse).transpose()
+    }
+
+    pub fn load(&self, path: &Path) -> Result<(Job, Registry)> {
+        let mut job = Job::parse(&read_text(path)?, &self.variables()).map_err(located(path))?;
+        self.connections()?.unwrap_or_default().apply(&mut job).map_err(|why| Error::config(why).at(path.display()))?;
+        let connections_folder = self.connections.as_deref().map(folder).unwrap_or_default();
+        Ok((job, Registry { job_folder: folder(path), connections_folder }))
+    }
+}
+
+/// A source or target for a URL or path. A path to anything but a database is of the type `otherwise`.
+pub fn endpoint(place: &str, otherwise: &str) -> Result<Value> {
+    let resolved = dice_core::resolve(&Template::new(place), Path::new(""))?;
+    let is_database_file = |path: &str| {
+        Path::new(path)
+            .extension()
+            .is_some_and(|end| ["db", "sqlite", "sqlite3"].iter().any(|e| end.eq_ignore_ascii_case(e)))
+    };
+    let kind = match resolved.expose().split_once("://") {
+        Some(("postgres" | "postgresql", _)) => "postgres",
+        Some(("sqlite", _)) => "sqlite",
+        None | Some(("file", _)) if is_database_file(resolved.expose()) => "sqlite",
+        None | Some(("file", _)) => otherwise,
+        Some(_) => return Err(Error::config("a source or target must be a postgres:// URL or a local path")),
+    };
+    // An absolute path means the same wherever the job is run from.
+    if kind != "postgres" && !place.contains("://") && !place.contains("${") {
+        let absolute = std::path::absolute(place).map_err(Error::config)?;
+        return Ok(json!({ "type": kind, "url": absolute.components().collect::<PathBuf>() }));
+    }
+    Ok(json!({ "type": kind, "url": place }))
+}
+
+pub fn from_value(job: &Value) -> Result<Job> {
+    Job::parse(&job.to_string(), &Variables::new()).map_err(|problems| Error::config(&problems.0[0].message))
+}
