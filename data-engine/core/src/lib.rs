@@ -8,6 +8,7 @@ mod parse;
 mod row_ids;
 mod schema;
 mod secret;
+pub mod short_text;
 mod source;
 pub mod special;
 mod target;

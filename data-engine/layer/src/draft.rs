@@ -12,7 +12,7 @@ use dice_parquet::FileWriter;
 use uuid::Uuid;
 
 use crate::index::Run;
-use crate::manifest::Contents;
+use crate::manifest::{Contents, MAX_INLINE_BYTES, StoredContents};
 use crate::store::{FORMAT, Folder, json};
 use crate::version::read_files;
 use crate::{Claim, Counts, Definition, Manifest, Operation, RowHasher, Table, TableVersion};
@@ -117,7 +117,7 @@ impl Draft {
     }
 
     pub(crate) async fn put(&self, extension: &str, bytes: Bytes) -> Result<Segment> {
-        let path = format!("data/{}-{}.{extension}", self.0.claim.writer().epoch, Uuid::new_v4().simple());
+        let path = format!("{}-{}.{extension}", self.0.claim.writer().epoch, Uuid::new_v4().simple());
         self.0.written.lock().unwrap().push(path.clone());
         self.folder().put_segment(path, bytes).await
     }
@@ -154,7 +154,10 @@ impl Draft {
                     rows: contents.live.len(),
                     next_row_id: self.0.next_row_id.load(Ordering::Relaxed),
                     salt: self.0.salt,
-                    contents: self.put("contents", json(&contents)).await?,
+                    contents: match json(&contents) {
+                        small if small.len() <= MAX_INLINE_BYTES => StoredContents::Inline(contents.clone().into()),
+                        large => StoredContents::Segment(self.put("contents", large).await?),
+                    },
                     source_state,
                 };
                 (manifest, contents)

@@ -4,6 +4,7 @@
 //! its cells'. A NULL adds nothing. So neither the order of columns nor a new NULL column changes a hash,
 //! and no text can run from one column into the next.
 
+use dice_core::short_text::{padded, spans};
 use dice_core::{Cells, LogicalType, RecordBatch, Schema, Storage};
 use twox_hash::{XxHash3_64, XxHash3_128};
 
@@ -23,6 +24,7 @@ enum Tag {
     Uuid = 72,
     List = 73,
     NotANumber = 74,
+    ShortText = 128,
 }
 
 pub struct RowHasher {
@@ -162,7 +164,7 @@ fn encode(cells: &Cells, sink: &mut impl Sink) {
         (Storage::F32(values), _) => each!(values.iter(), |row, &v| sink.cell(row, Tag::Float as u8, &float(v.into()))),
         (Storage::F64(values), _) => each!(values.iter(), |row, &v| sink.cell(row, Tag::Float as u8, &float(v))),
         (Storage::Text(values), _) => {
-            each!(spans(values.value_offsets()), |row, at| sink.cell(row, Tag::Text as u8, &values.value_data()[at]));
+            each!(spans(values.value_offsets()), |row, at| text(sink, row, values.value_data(), at));
         }
         (Storage::Bytes(values), _) => {
             each!(spans(values.value_offsets()), |row, at| sink.cell(row, Tag::Bytes as u8, &values.value_data()[at]));
@@ -184,8 +186,13 @@ fn encode(cells: &Cells, sink: &mut impl Sink) {
     }
 }
 
-fn spans(offsets: &[i32]) -> impl Iterator<Item = std::ops::Range<usize>> {
-    offsets.windows(2).map(|ends| ends[0] as usize..ends[1] as usize)
+/// A short text has its length in its tag, and is padded to a fixed width.
+#[inline(always)]
+fn text(sink: &mut impl Sink, row: usize, data: &[u8], at: std::ops::Range<usize>) {
+    match padded(data, at.clone()) {
+        Some(short) => sink.cell(row, Tag::ShortText as u8 + at.len() as u8, &short),
+        None => sink.cell(row, Tag::Text as u8, &data[at]),
+    }
 }
 
 #[inline(always)]

@@ -38,18 +38,18 @@ impl Entry {
     pub const NO_ID: u64 = 0;
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Index {
     /// Oldest first.
     pub runs: Vec<Run>,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Run {
     shards: Vec<Shard>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 struct Shard {
     segment: Segment,
     /// Lets a look-up of a few keys skip the other shards.

@@ -6,7 +6,7 @@ use uuid::Uuid;
 use crate::index::Index;
 use crate::store::FORMAT;
 
-/// One commit of one table. Its size does not depend on the table's rows or history.
+/// One commit of one table. It stays small whatever the table's rows or history.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
     pub format: u32,
@@ -27,8 +27,7 @@ pub struct Manifest {
     pub(crate) next_row_id: u64,
     /// Seeds the table's hashes, so that nobody can craft rows that collide.
     pub(crate) salt: u64,
-    /// Holds a [`Contents`].
-    pub(crate) contents: Segment,
+    pub(crate) contents: StoredContents,
     /// What the source needs to carry on from this commit. Opaque to the layer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) source_state: Option<Segment>,
@@ -71,8 +70,18 @@ pub struct Definition {
     pub schema: Schema,
 }
 
+/// Small contents stay in the manifest, which saves a small table a file.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum StoredContents {
+    Inline(Box<Contents>),
+    Segment(Segment),
+}
+
+pub(crate) const MAX_INLINE_BYTES: usize = 4096;
+
 /// The part of a commit that grows with the table.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Contents {
     pub live: RowIds,
     pub files: Vec<DataFile>,

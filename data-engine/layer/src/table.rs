@@ -6,6 +6,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::index::{Difference, compare};
+use crate::manifest::StoredContents;
 use crate::store::{Folder, json};
 use crate::{Manifest, Operation, TableVersion};
 
@@ -59,8 +60,12 @@ impl Table {
 
     /// The rows as of a commit.
     pub async fn version(&self, manifest: &Manifest) -> Result<Arc<TableVersion>> {
-        let contents =
-            self.folder.parse(&manifest.contents.path, &self.folder.get_segment(&manifest.contents).await?)?;
+        let contents = match &manifest.contents {
+            StoredContents::Inline(contents) => (**contents).clone(),
+            StoredContents::Segment(segment) => {
+                self.folder.parse(&segment.path, &self.folder.get_segment(segment).await?)?
+            }
+        };
         Ok(Arc::new(TableVersion::new(self.folder.clone(), manifest.clone(), contents)))
     }
 

@@ -1,6 +1,7 @@
 //! Parquet files as dice writes and reads them. The layer and the files target share the format, so that
 //! a file can pass from one to the other as bytes.
 
+mod codes;
 mod read;
 mod write;
 

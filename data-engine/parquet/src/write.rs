@@ -1,5 +1,6 @@
 use std::collections::HashSet;
 
+use arrow_array::cast::AsArray;
 use arrow_schema::SchemaRef;
 use bytes::Bytes;
 use dice_core::{Cells, LogicalType, RecordBatch, Result, Schema, Storage, batch_bytes, special};
@@ -9,6 +10,7 @@ use parquet::basic::{Compression, Encoding};
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::schema::types::ColumnPath;
 
+use crate::codes::Codes;
 use crate::{bug, file_schema};
 
 /// A file is full at whichever of these comes first. They bound the memory of writers and readers, and
@@ -23,6 +25,8 @@ pub struct FileWriter {
     arrow: SchemaRef,
     /// Made at the first batch, whose values decide the encodings.
     writer: Option<ArrowWriter<Vec<u8>>>,
+    /// For the columns, by position, that have held only short codes so far.
+    codes: Vec<(usize, Codes)>,
     value_bytes: usize,
     row_bytes: usize,
     has_special: bool,
@@ -38,7 +42,15 @@ pub struct WrittenFile {
 impl FileWriter {
     pub fn new(schema: &Schema) -> Self {
         let arrow = file_schema(schema);
-        Self { schema: schema.clone(), arrow, writer: None, value_bytes: 0, row_bytes: 0, has_special: false }
+        Self {
+            schema: schema.clone(),
+            arrow,
+            writer: None,
+            codes: Vec::new(),
+            value_bytes: 0,
+            row_bytes: 0,
+            has_special: false,
+        }
     }
 
     pub fn write(&mut self, batch: &RecordBatch) -> Result<()> {
@@ -46,12 +58,16 @@ impl FileWriter {
         self.value_bytes += bytes;
         self.row_bytes = self.row_bytes.max(bytes / batch.num_rows().max(1));
         self.has_special = self.has_special || special::any(&self.schema, batch);
-        let batch = RecordBatch::try_new(self.arrow.clone(), batch.columns().to_vec())?;
         let writer = match self.writer.take() {
             Some(writer) => writer,
-            None => self.start(&batch)?,
+            None => self.start(batch)?,
         };
-        self.writer.insert(writer).write(&batch).map_err(bug)
+        let mut arrays = batch.columns().to_vec();
+        self.codes.retain_mut(|(i, codes)| {
+            codes.encode(batch.column(*i).as_string()).map(|keys| arrays[*i] = keys).is_some()
+        });
+        let named = self.arrow.fields().iter().zip(arrays).map(|(field, array)| (field.name(), array, true));
+        self.writer.insert(writer).write(&RecordBatch::try_from_iter_with_nullable(named)?).map_err(bug)
     }
 
     pub fn is_full(&self) -> bool {
@@ -72,7 +88,7 @@ impl FileWriter {
         Ok(WrittenFile { bytes, row_bytes: self.row_bytes as u64, has_special: self.has_special })
     }
 
-    fn start(&self, sample: &RecordBatch) -> Result<ArrowWriter<Vec<u8>>> {
+    fn start(&mut self, sample: &RecordBatch) -> Result<ArrowWriter<Vec<u8>>> {
         let mut properties = WriterProperties::builder()
             .set_compression(Compression::SNAPPY)
             .set_dictionary_enabled(false)
@@ -82,14 +98,17 @@ impl FileWriter {
             .set_data_page_row_count_limit(8 * dice_core::BATCH_ROWS)
             // Each column buffers a page, so wide tables get small ones.
             .set_data_page_size_limit(((8 << 20) / self.schema.columns.len()).clamp(8 << 10, 512 << 10));
-        for (column, cells) in self.schema.columns.iter().zip(self.schema.cells(sample)) {
+        for (i, (column, cells)) in self.schema.columns.iter().zip(self.schema.cells(sample)).enumerate() {
             let path = ColumnPath::new(vec![column.name.clone()]);
             properties = match cells.storage {
                 // Bit-packed deltas are quicker to write than a dictionary, and leave nothing to compress.
                 Storage::I16(_) | Storage::I32(_) | Storage::I64(_) => properties
                     .set_column_encoding(path.clone(), Encoding::DELTA_BINARY_PACKED)
                     .set_column_compression(path, Compression::UNCOMPRESSED),
-                Storage::Text(_) if repeats(&cells) => properties.set_column_dictionary_enabled(path, true),
+                Storage::Text(_) if repeats(&cells) => {
+                    self.codes.push((i, Codes::new()));
+                    properties.set_column_dictionary_enabled(path, true)
+                }
                 // The least and greatest of free text prune nothing, unless it is the key.
                 Storage::Text(_) | Storage::Bytes(_) if !self.schema.key_names().contains(&column.name.as_str()) => {
                     properties.set_column_statistics_enabled(path, EnabledStatistics::None)

@@ -19,7 +19,7 @@ use crate::survey::TableJob;
 use crate::{Event, Pipeline, RunReport, Status, TableReport, TargetAction, TargetReport};
 
 /// More than the connections, so that some tables read while others commit and deliver.
-pub const TABLES_AT_ONCE: usize = 8;
+pub const TABLES_AT_ONCE: usize = 16;
 /// How often a step is tried when another writer got in its way.
 pub const ATTEMPTS: usize = 4;
 

@@ -155,7 +155,11 @@ impl TableFolder {
 pub fn write_synced(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let mut file = File::create_new(path)?;
     file.write_all(bytes)?;
-    file.sync_all()
+    file.sync_all()?;
+    // Nothing here reads it again, and the next file is written faster into pages that were just in use.
+    #[cfg(target_os = "linux")]
+    let _ = rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed);
+    Ok(())
 }
 
 fn link_tree(from: &Path, to: &Path) -> io::Result<()> {

@@ -22,25 +22,16 @@ const TABLES: &str = "
     FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND c.relpersistence <> 't' ORDER BY 1, 2";
 
-/// A table is read with its partitions or heirs, so they count towards its size. A primary key does not
-/// hold across heirs.
-const DESCRIBE: &str = "
-    WITH RECURSIVE tree(oid) AS (
-        SELECT $1::regclass::oid UNION SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = tree.oid
-    ), parts AS (
-        SELECT c.*, pg_relation_size(c.oid) AS heap, pg_table_size(c.oid) AS bytes
-        FROM pg_class c WHERE c.oid = ANY (ARRAY(TABLE tree))
-    )
-    SELECT ARRAY(SELECT a.attname::text
-                 FROM pg_constraint k, unnest(k.conkey) WITH ORDINALITY AS u(attnum, n), pg_attribute a
-                 WHERE k.conrelid = $1::regclass AND k.contype = 'p' AND a.attrelid = k.conrelid
-                   AND a.attnum = u.attnum ORDER BY u.n),
-           count(*) > 1 AND NOT bool_or(relkind = 'p'),
-           bool_and(relkind IN ('r', 'm', 'p')),
-           max(heap) / current_setting('block_size')::bigint,
-           sum(bytes)::bigint,
-           sum(CASE WHEN relkind = 'p' THEN 0 WHEN reltuples > 0 THEN reltuples ELSE heap / 100 END)::bigint
-    FROM parts";
+const PRIMARY_KEY: &str = "
+    SELECT attname::text FROM pg_attribute, pg_index
+    WHERE indrelid = $1::regclass AND indisprimary AND attrelid = indrelid AND attnum = ANY (indkey[:indnkeyatts - 1])
+    ORDER BY array_position(indkey, attnum)";
+
+/// A table's kind, size and heirs. It is read with its partitions or heirs, so they count towards its size.
+const PARTS: &str = "
+    SELECT relkind::text, pg_relation_size(oid) / current_setting('block_size')::bigint, pg_table_size(oid),
+           reltuples::bigint, CASE WHEN relhassubclass THEN oid::text END
+    FROM pg_class WHERE oid";
 
 /// TRUNCATE and table rewrites ignore snapshots: a reader that began just before one commits finds the
 /// table empty. They give the table a new file, so the snapshot's catalogue disagrees with the live one.
@@ -104,14 +95,29 @@ impl SourceDialect for Postgres {
     }
 
     async fn describe(&self, session: &mut Session, relation: &Relation) -> Result<Described> {
-        let row = session.row(DESCRIBE, &[&relation.from]).await?;
-        let (has_heirs, is_stored, pages, bytes): (bool, bool, i64, i64) =
-            (row.get(1), row.get(2), row.get(3), row.get(4));
-        let mut described = Described {
-            primary_key: if has_heirs { Vec::new() } else { row.get(0) },
-            estimated_rows: is_stored.then(|| row.get::<_, i64>(5) as u64),
-            ..Default::default()
-        };
+        let mut parts = session.rows(&format!("{PARTS} = $1::regclass"), &[&relation.from]).await?;
+        let mut next = 0;
+        while let Some(parent) = parts.get(next).map(|part| part.get::<_, Option<String>>(4)) {
+            if let Some(parent) = parent {
+                let heirs = format!("{PARTS} IN (SELECT inhrelid FROM pg_inherits WHERE inhparent = $1::oid)");
+                parts.extend(session.rows(&heirs, &[&parent]).await?);
+            }
+            next += 1;
+        }
+        let is_stored = parts.iter().all(|part| ["r", "m", "p"].contains(&part.get(0)));
+        let has_heirs = parts.len() > 1 && parts[0].get::<_, &str>(0) != "p";
+        parts.retain(|part| part.get::<_, &str>(0) != "p");
+        let figure = |column| parts.iter().map(move |part| part.get::<_, i64>(column));
+        let (pages, bytes) = (figure(1).max().unwrap_or(0), figure(2).sum::<i64>());
+        // Until a table is analysed, guess at 80 rows a page.
+        let rows = figure(3).zip(figure(1)).map(|(rows, pages)| if rows > 0 { rows } else { 80 * pages }).sum::<i64>();
+
+        let mut described = Described { estimated_rows: is_stored.then_some(rows as u64), ..Default::default() };
+        // A primary key does not hold across heirs.
+        if !has_heirs {
+            described.primary_key =
+                session.rows(PRIMARY_KEY, &[&relation.from]).await?.iter().map(|row| row.get(0)).collect();
+        }
         // Ranges of pages need no key or index, and are scanned directly from version 14 on.
         let count = (bytes / SPLIT_BYTES + 1).min(pages);
         if count > 1 && is_stored && self.server(session).await?.version >= 140_000 {

@@ -108,9 +108,7 @@ impl TargetDialect for Postgres {
     }
 
     async fn describe(&self, session: &mut Session, table: &TableName) -> Result<Option<Existing>> {
-        let exists =
-            "SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE nspname = $1 AND relname = $2";
-        if session.rows(exists, &[&table.schema, &table.name]).await?.is_empty() {
+        if session.row("SELECT to_regclass($1) IS NULL", &[&table.sql]).await?.get(0) {
             return Ok(None);
         }
         let markers = Self::markers(&table.schema);

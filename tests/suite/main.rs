@@ -1,0 +1,10 @@
+//! The end-to-end and conformance suites, in one binary because each takes a while to link.
+//! Tests that need a server are `#[ignore]`d, and `tests/run` includes them.
+
+mod cli;
+mod conformance;
+mod faults;
+mod files;
+mod postgres;
+mod sqlite;
+mod support;
