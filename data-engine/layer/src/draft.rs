@@ -11,7 +11,7 @@ use dice_core::{
 use dice_parquet::FileWriter;
 use uuid::Uuid;
 
-use crate::index::Run;
+use crate::index::{Entry, Run};
 use crate::manifest::{Contents, MAX_INLINE_BYTES, StoredContents};
 use crate::store::{FORMAT, Folder, json};
 use crate::version::read_files;
@@ -92,6 +92,7 @@ impl Draft {
     /// Ids for `rows` new rows. Those that end up unused are simply skipped.
     pub fn allocate(&self, rows: usize) -> Range<u64> {
         let first = self.0.next_row_id.fetch_add(rows as u64, Ordering::Relaxed);
+        assert!(first + rows as u64 <= Entry::ID_LIMIT, "a table has used up its row ids");
         first..first + rows as u64
     }
 

@@ -52,12 +52,7 @@ impl RowHasher {
                 encode(cells, &mut Sums { seed, sums: &mut rows });
             }
         }
-        let entry = |(key, row): (u128, u64)| Entry {
-            key: [(key >> 64) as u64, key as u64],
-            row: row.wrapping_add(key as u64),
-            id: Entry::NO_ID,
-        };
-        keys.into_iter().zip(rows).map(entry)
+        keys.into_iter().zip(rows).map(|(key, row)| Entry::new(key, row.wrapping_add(key as u64)))
     }
 }
 

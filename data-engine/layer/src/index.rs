@@ -23,19 +23,36 @@ const SHARD_ENTRIES: usize = 1 << 17;
 /// entry is rewritten only a few times in its life.
 const MERGE_RATIO: u64 = 4;
 
+/// A key's 80-bit hash, a row's 48-bit id and the row's 64-bit hash, sorting in that order. In a keyless
+/// table the key is the whole row.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
 #[repr(C)]
 pub struct Entry {
-    /// The hash of the key; in a keyless table, of the whole row.
-    pub key: [u64; 2],
-    /// The hash of the whole row.
+    /// The first 64 bits of the key's hash.
+    pub prefix: u64,
+    suffix_and_id: u64,
     pub row: u64,
-    pub id: u64,
 }
 
 impl Entry {
-    /// The id of a row that is not stored. Real ids start at 1.
-    pub const NO_ID: u64 = 0;
+    pub(crate) const ID_LIMIT: u64 = 1 << 48;
+
+    /// An entry with the id 0, which stands for a row that is not stored. Takes the top bits of `key`.
+    pub fn new(key: u128, row: u64) -> Self {
+        Self { prefix: (key >> 64) as u64, suffix_and_id: key as u64 & !(Self::ID_LIMIT - 1), row }
+    }
+
+    pub fn key(&self) -> (u64, u64) {
+        (self.prefix, self.suffix_and_id / Self::ID_LIMIT)
+    }
+
+    pub fn id(&self) -> u64 {
+        self.suffix_and_id % Self::ID_LIMIT
+    }
+
+    pub fn set_id(&mut self, id: u64) {
+        self.suffix_and_id = self.suffix_and_id - self.id() + id;
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -53,7 +70,7 @@ pub struct Run {
 struct Shard {
     segment: Segment,
     /// Lets a look-up of a few keys skip the other shards.
-    first_key: [u64; 2],
+    first_prefix: u64,
 }
 
 impl Run {
@@ -78,11 +95,11 @@ impl Run {
             if let Some(previous) = in_flight.take() {
                 shards.push(runtime.block_on(previous)??);
             }
-            let Some(&Entry { key: first_key, .. }) = shard.first() else { return Ok(Self { shards }) };
+            let Some(&Entry { prefix: first_prefix, .. }) = shard.first() else { return Ok(Self { shards }) };
             let draft = draft.clone();
             in_flight = Some(runtime.spawn(async move {
                 let segment = draft.put("index", Bytes::from_owner(Owner(shard))).await?;
-                Ok::<_, Error>(Shard { segment, first_key })
+                Ok::<_, Error>(Shard { segment, first_prefix })
             }));
         }
     }
@@ -160,7 +177,7 @@ impl Iterator for RunReader<'_> {
             while let Some(bytes) = self.rest.get(..size_of::<Entry>()) {
                 let entry: Entry = bytemuck::pod_read_unaligned(bytes);
                 bytes::Buf::advance(&mut self.rest, size_of::<Entry>());
-                if self.rows.contains(entry.id) {
+                if self.rows.contains(entry.id()) {
                     return Some(entry);
                 }
             }
@@ -180,9 +197,9 @@ pub enum Difference {
 impl Difference {
     pub fn record(&self, changes: &mut Changes) {
         match self {
-            Self::Inserted(new) => changes.inserted.insert(new.id),
-            Self::Updated { old, new } => changes.replaced.insert(old.id) & changes.updated.insert(new.id),
-            Self::Deleted(old) => changes.deleted.insert(old.id),
+            Self::Inserted(new) => changes.inserted.insert(new.id()),
+            Self::Updated { old, new } => changes.replaced.insert(old.id()) & changes.updated.insert(new.id()),
+            Self::Deleted(old) => changes.deleted.insert(old.id()),
         };
     }
 }
@@ -190,7 +207,7 @@ impl Difference {
 /// Compares two sequences in key order. Equal keys pair off one by one, which is what counts the
 /// duplicate rows of a keyless table.
 pub fn compare(old: impl Iterator<Item = Entry>, new: impl Iterator<Item = Entry>) -> impl Iterator<Item = Difference> {
-    old.merge_join_by(new, |old, new| old.key.cmp(&new.key)).filter_map(|pair| match pair {
+    old.merge_join_by(new, |old, new| old.key().cmp(&new.key())).filter_map(|pair| match pair {
         EitherOrBoth::Both(old, new) => (old.row != new.row).then_some(Difference::Updated { old, new }),
         EitherOrBoth::Left(old) => Some(Difference::Deleted(old)),
         EitherOrBoth::Right(new) => Some(Difference::Inserted(new)),

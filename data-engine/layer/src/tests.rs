@@ -84,8 +84,7 @@ fn hashes_are_stable() {
     let (long, uuid) = ("long ".repeat(60), "00112233-4455-6677-8899-aabbccddeeff");
     let row =
         ["1", "t", "1.5", "2", "short", &long, "b", "2030-01-01", "01:02:03", "2030-01-01", "2030-01-01", uuid, "a;~;"];
-    let Entry { key, row, .. } = hash(&types, &row);
-    assert_eq!(format!("{key:x?} {row:x}"), "PINNED");
+    assert_eq!(hash(&types, &row), Entry::new(0xc84e1a5f44c4e377_d9937eae2e6811c0, 0x41bfc4841d36f2ec));
 }
 
 type Model = BTreeMap<u8, u8>;
@@ -142,8 +141,8 @@ impl Fixture {
         let mut part = draft.part();
         part.write(&batch, &ids.clone().into()).await.unwrap();
         part.flush().await.unwrap();
-        let mut entries: Vec<_> =
-            draft.hasher().hash(&batch).zip(ids).map(|(entry, id)| Entry { id, ..entry }).collect();
+        let mut entries: Vec<_> = draft.hasher().hash(&batch).collect();
+        entries.iter_mut().zip(ids).for_each(|(entry, id)| entry.set_id(id));
         entries.sort();
         let writer = draft.clone();
         let index = blocking(move || Run::write(&writer, entries.into_iter())).await.unwrap();

@@ -1,7 +1,7 @@
 //! A table's folder, which is built aside and then swapped into place whole.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use dice_core::{Error, Found, Marker, Result, RowIds, fingerprint};
@@ -9,6 +9,8 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
+
+use crate::disk::write_synced;
 
 const MANIFEST: &str = "_dice_manifest";
 const STAGING_PREFIX: &str = "_dice_staging-";
@@ -150,16 +152,6 @@ impl TableFolder {
             result => Ok(result?),
         }
     }
-}
-
-pub fn write_synced(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let mut file = File::create_new(path)?;
-    file.write_all(bytes)?;
-    file.sync_all()?;
-    // Nothing here reads it again, and the next file is written faster into pages that were just in use.
-    #[cfg(target_os = "linux")]
-    let _ = rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed);
-    Ok(())
 }
 
 fn link_tree(from: &Path, to: &Path) -> io::Result<()> {

@@ -3,6 +3,7 @@
 //! A table's manifest records the ids of the rows in each file. So any delivery is the same work: keep
 //! the files whose rows are all still live, and take the other live rows from the layer.
 
+mod disk;
 mod folder;
 mod parts;
 

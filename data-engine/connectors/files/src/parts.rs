@@ -10,7 +10,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
-use crate::folder::{Part, Staging, write_synced};
+use crate::disk::write_synced;
+use crate::folder::{Part, Staging};
 
 /// Once there are this many small files, a delivery folds them into one.
 const MAX_SMALL_FILES: usize = 16;

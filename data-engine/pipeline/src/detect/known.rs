@@ -44,7 +44,7 @@ impl KnownRows {
     }
 
     fn part(&self, entry: &Entry) -> usize {
-        ((u128::from(entry.key[0]) * u128::from(self.parts)) >> 64) as usize
+        ((u128::from(entry.prefix) * u128::from(self.parts)) >> 64) as usize
     }
 
     /// For each entry, whether its row is unchanged.

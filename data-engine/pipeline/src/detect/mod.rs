@@ -125,7 +125,7 @@ impl Detector {
                     Destination::Spool(known, spool) => spool.write(&batch, &mut entries[start..], known)?,
                     Destination::Layer(feed) => {
                         let ids = self.draft.allocate(batch.num_rows());
-                        entries[start..].iter_mut().zip(ids.clone()).for_each(|(entry, id)| entry.id = id);
+                        entries[start..].iter_mut().zip(ids.clone()).for_each(|(entry, id)| entry.set_id(id));
                         part.write(&batch, &ids.into()).await?;
                         feed.send(&batch).await;
                     }
@@ -151,8 +151,8 @@ impl Detector {
         let mut sorted = self.sorter.merge();
         let (mut previous, mut repeated, mut seen) = (None::<Entry>, None, 0);
         let new = sorted.by_ref().inspect(|entry| {
-            if let Some(twin) = previous.replace(*entry).filter(|previous| keyed && previous.key == entry.key) {
-                repeated = Some(twin.id.max(entry.id));
+            if let Some(twin) = previous.replace(*entry).filter(|previous| keyed && previous.key() == entry.key()) {
+                repeated = Some(twin.id().max(entry.id()));
             }
             seen += 1;
         });
@@ -171,10 +171,10 @@ impl Detector {
             index
         } else {
             changes.inserted = self.draft.stored_rows();
-            let pairs = old.iter_mut().flatten().merge_join_by(new, |old, new| old.key.cmp(&new.key));
+            let pairs = old.iter_mut().flatten().merge_join_by(new, |old, new| old.key().cmp(&new.key()));
             let stored = pairs.filter_map(|pair| {
                 if let EitherOrBoth::Left(old) = pair {
-                    gone.insert(old.id);
+                    gone.insert(old.id());
                 }
                 pair.right()
             });

@@ -149,11 +149,11 @@ impl Iterator for Merged {
 
 fn sort_into(entries: &[Entry], sorted: &mut Vec<Entry>) {
     sorted.resize(entries.len(), Entry::zeroed());
-    let (low, high) = entries.iter().fold((u64::MAX, 0), |(low, high), e| (e.key[0].min(low), e.key[0].max(high)));
+    let (low, high) = entries.iter().fold((u64::MAX, 0), |(low, high), e| (e.prefix.min(low), e.prefix.max(high)));
     let Some(span) = high.checked_sub(low) else { return };
     // About one entry to a bucket.
     let shift = (u64::BITS - span.leading_zeros()).saturating_sub(entries.len().ilog2() + 1);
-    let bucket = |entry: &Entry| ((entry.key[0] - low) >> shift) as usize;
+    let bucket = |entry: &Entry| ((entry.prefix - low) >> shift) as usize;
     let mut places = vec![0_u32; (span >> shift) as usize + 1];
     entries.iter().for_each(|entry| places[bucket(entry)] += 1);
     let (mut next, mut fullest) = (0, 0);
@@ -173,7 +173,7 @@ fn sort_into(entries: &[Entry], sorted: &mut Vec<Entry>) {
     for i in 1..sorted.len() {
         let entry = sorted[i];
         let mut place = i;
-        while place > 0 && sorted[place - 1].key[0] >= entry.key[0] && sorted[place - 1] > entry {
+        while place > 0 && sorted[place - 1].prefix >= entry.prefix && sorted[place - 1] > entry {
             sorted[place] = sorted[place - 1];
             place -= 1;
         }
@@ -199,7 +199,7 @@ mod tests {
             let mut expected = Vec::new();
             for _ in 0..random.usize(0..12) {
                 let count = [0, 1, 300, 9000][random.usize(0..4)];
-                let entry = |_| Entry { key: [random.u64(0..keys), random.u64(0..2)], row: 0, id: random.u64(0..3) };
+                let entry = |_| Entry::new(u128::from(random.u64(0..keys)) << 64, random.u64(0..3));
                 let mut run: Vec<_> = (0..count).map(entry).collect();
                 expected.extend(&run);
                 sorter.add(&mut run, &memory).unwrap();

@@ -46,7 +46,7 @@ impl Spool {
         let mut open = self.open.lock().unwrap();
         let batches = open.as_mut().expect("rows are read back only after the last write");
         let ids = self.draft.allocate(rows.num_rows());
-        unknown.values().set_indices().zip(ids.clone()).for_each(|(row, id)| entries[row].id = id);
+        unknown.values().set_indices().zip(ids.clone()).for_each(|(row, id)| entries[row].set_id(id));
         batches.ids.push(ids);
         batches.writer.write(&rows).map_err(|error| Error::from(error).at("scratch file"))
     }
