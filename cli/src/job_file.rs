@@ -48,6 +48,13 @@ impl JobInputs {
 /// A source or target for a URL or path. A path to anything but a database is of the type `otherwise`.
 pub fn endpoint(place: &str, otherwise: &str) -> Result<Value> {
     let resolved = dice_core::resolve(&Template::new(place), Path::new(""))?;
+    if !resolved.expose().contains("://")
+        && ["host=", "dbname=", "password="].iter().any(|key| resolved.expose().contains(key))
+    {
+        return Err(
+            Error::config("libpq's key=value form is not supported").remedy("write postgres://USER@HOST/DATABASE")
+        );
+    }
     let is_database_file = |path: &str| {
         Path::new(path)
             .extension()

@@ -29,7 +29,8 @@ pub struct TableSettings {
     /// The table's name in the layer, the reports and the targets.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rename: Option<String>,
-    /// A type for each named column, in place of the catalogue's. A value that does not fit is refused.
+    /// A type for each named column, in place of the catalogue's. A value that does not fit is refused,
+    /// except that a float type rounds.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub types: Option<BTreeMap<String, LogicalType>>,
     /// What happens to a value such as `infinity` where a target cannot hold it. Default: `fail`.

@@ -61,7 +61,8 @@ impl fmt::Debug for Template {
 /// A password in a URL, in a URL's query or libpq's `key=value` form, or in a JSON member.
 static PASSWORD: LazyLock<Regex> = LazyLock::new(|| {
     let places = [
-        r#"(://[^:/\s"]*:)([^"?]*|[^"]*?)(@)"#,
+        r#"([?&]password=)((?:[^&"\\\n]|\\.)*)()"#,
+        r#"(://[^:/\s"]*:)((?:[^"?\\]|\\.)*|(?:[^"\\]|\\.)*?)(@)"#,
         r#"(password\s*=\s*)('[^']*'|[^&\s"]*)()"#,
         r#"("pas[a-z_]*"\s*:\s*")((?:[^"\\]|\\.)*)()"#,
     ];
@@ -90,6 +91,8 @@ mod tests {
     fn redacts_passwords_wherever_they_are_written() {
         for (text, shown) in [
             ("postgres://ann:s3@cr/et@db/shop", "postgres://ann:***@db/shop"),
+            (r#"postgres://ann:a\"b@db/shop"#, "postgres://ann:***@db/shop"),
+            ("postgres://db/shop?password=two words", "postgres://db/shop?password=***"),
             ("postgres://ann:wh?at@db/shop", "postgres://ann:***@db/shop"),
             ("postgres://db/shop?password=s3cret&user=ann", "postgres://db/shop?password=***&user=ann"),
             ("host=db password='two words' user=ann", "host=db password=*** user=ann"),

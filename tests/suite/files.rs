@@ -59,3 +59,37 @@ fn a_table_name_cannot_leave_the_folder() {
     names.sort();
     assert_eq!(names, ["%2E.", "%2E.%2Fup"]);
 }
+
+#[test]
+fn stray_parquet_files_never_pass_for_rows() {
+    let (source, target, mut project) =
+        mirror("CREATE TABLE t (id integer PRIMARY KEY); INSERT INTO t VALUES (1), (2)");
+    project.sync();
+    let old = parquet_files(target.0.path()).remove(0);
+    let bytes = std::fs::read(&old).unwrap();
+    source.sql("DELETE FROM t WHERE id = 1");
+    project.sync();
+    std::fs::write(&old, &bytes).unwrap();
+    assert_eq!(project.sync().actions(), ["reload"]);
+    assert_eq!(target.table("t"), ["2"]);
+
+    let [theirs, other] = ["t/theirs.parquet", "t/shop.db"].map(|name| target.0.path().join(name));
+    [&theirs, &other].iter().for_each(|path| std::fs::write(path, &bytes).unwrap());
+    project.run(&[]).exits(1).says("theirs.parquet");
+    project.job["targets"][0]["adopt"] = true.into();
+    project.sync();
+    assert!(!theirs.exists() && other.exists(), "adopting removes only Parquet files");
+}
+
+#[test]
+fn a_linked_folder_stays_linked() {
+    let (source, target, project) = mirror("CREATE TABLE t (id integer PRIMARY KEY)");
+    let elsewhere = Folder::new();
+    std::fs::create_dir(elsewhere.0.path().join("t")).unwrap();
+    std::os::unix::fs::symlink(elsewhere.0.path().join("t"), target.0.path().join("t")).unwrap();
+    project.sync();
+    source.sql("INSERT INTO t VALUES (1)");
+    project.sync();
+    assert!(target.0.path().join("t").is_symlink());
+    assert_eq!(elsewhere.table("t"), ["1"]);
+}

@@ -85,6 +85,44 @@ fn a_job_never_reads_its_output_or_writes_its_input() {
 #[test]
 fn an_oversized_row_is_refused() {
     let (_source, _, project) =
-        mirror("CREATE TABLE t (id integer PRIMARY KEY, v blob); INSERT INTO t VALUES (5, zeroblob(68000000))");
-    project.run(&[]).exits(1).says("key (id=5): the row's").says("limit of 64 MiB");
+        mirror("CREATE TABLE t (id integer PRIMARY KEY, v blob); INSERT INTO t VALUES (5, zeroblob(33000000))");
+    project.run(&[]).exits(1).says("key (id=5): the row's").says("limit of 32000000");
+    project.run(&["--memory", "1GB"]).exits(0);
+}
+
+#[test]
+fn a_later_spelling_of_a_time_is_kept() {
+    let (source, target, project) =
+        mirror("CREATE TABLE t (at DATETIME); INSERT INTO t VALUES ('2020-01-01 00:00:00')");
+    project.sync();
+    source.sql("UPDATE t SET at = '2020-01-01'");
+    project.sync();
+    assert_eq!(target.table("t"), ["2020-01-01"]);
+}
+
+#[test]
+fn a_glob_takes_a_virtual_table_without_its_shadows() {
+    let (_source, _target, project) =
+        mirror("CREATE VIRTUAL TABLE notes USING fts5(body); INSERT INTO notes VALUES ('a')");
+    assert_eq!(project.sync().table_names(), ["notes"]);
+}
+
+#[test]
+fn a_query_cannot_adopt_the_table_that_it_reads() {
+    let (source, _, mut project) = mirror("CREATE TABLE t (id integer); INSERT INTO t VALUES (1), (2)");
+    project.job["targets"][0] = source.config();
+    project.job["targets"][0]["adopt"] = json!(true);
+    project.job["source"]["query"] = json!("SELECT * FROM t WHERE id = 1");
+    project.job["source"]["table"] = json!("t");
+    project.run(&[]).exits(1).says("the job may be reading it");
+    assert_eq!(source.table("t"), ["1", "2"]);
+}
+
+#[test]
+fn rows_missing_from_a_small_target_are_noticed() {
+    let (source, target, project) = mirror("CREATE TABLE t (id integer); INSERT INTO t VALUES (1), (2)");
+    project.sync();
+    target.sql("DELETE FROM t WHERE id = 1");
+    assert_eq!(project.sync().actions(), ["reload"]);
+    assert_eq!(target.table("t"), source.table("t"));
 }

@@ -15,8 +15,6 @@ use crate::{Error, ErrorKind, LogicalType, Result, Schema, Value, parse};
 /// A batch ends at this many rows or bytes, so that it stays in the processor's cache.
 pub const BATCH_ROWS: usize = 4096;
 pub const BATCH_BYTES: usize = 2 << 20;
-/// The largest row. A row is held whole several times over on its way, within the memory budget.
-pub const MAX_ROW_BYTES: usize = 64 << 20;
 
 /// Why a value cannot go into its column.
 #[derive(Debug)]
@@ -244,11 +242,6 @@ impl BatchBuilder {
     /// Ends a row whose values took `bytes`, and says whether it is time to call [`Self::finish`].
     #[inline]
     pub fn end_row(&mut self, bytes: usize) -> bool {
-        if bytes > MAX_ROW_BYTES {
-            let message = format!("the row's {bytes} bytes are over the limit of {} MiB", MAX_ROW_BYTES >> 20);
-            let remedy = "leave it out with \"where\", or its large column with \"exclude_columns\"";
-            self.refusal.get_or_insert((self.rows, Error::new(ErrorKind::Data, message).remedy(remedy)));
-        }
         self.rows += 1;
         self.bytes += bytes.max(self.fixed_row_bytes);
         self.rows >= BATCH_ROWS || self.bytes >= BATCH_BYTES || self.refusal.is_some()

@@ -15,7 +15,7 @@ mod target;
 mod value;
 
 pub use arrow_array::RecordBatch;
-pub use builder::{BATCH_BYTES, BATCH_ROWS, BatchBuilder, ColumnBuilder, MAX_ROW_BYTES, Unfit, Values};
+pub use builder::{BATCH_BYTES, BATCH_ROWS, BatchBuilder, ColumnBuilder, Unfit, Values};
 pub use dice_job_spec::{LogicalType, OutOfRange};
 pub use error::{Error, ErrorKind, Result};
 pub use row_ids::RowIds;

@@ -27,6 +27,9 @@ pub trait Source: Send + Sync {
 pub trait Snapshot: Send + Sync {
     fn schema(&self) -> &Schema;
 
+    /// The columns that `exclude_columns` left out.
+    fn excluded(&self) -> &[String];
+
     fn estimated_rows(&self) -> Option<u64>;
 
     fn splits(&self) -> &[Split];

@@ -62,7 +62,7 @@ impl Claim {
         if newest(&self.epochs.list().await?) == self.writer.epoch {
             return Ok(());
         }
-        Err(Error::new(ErrorKind::Superseded, "a newer run of this job has started, and carries on in its place"))
+        Err(Error::new(ErrorKind::Superseded, "a newer run of this job has started, so this one stops"))
     }
 
     /// Promises that this writer has no commit under way and will start none.

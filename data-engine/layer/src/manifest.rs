@@ -68,6 +68,9 @@ pub struct Definition {
     /// The fingerprint of the settings that shape rows.
     pub settings: String,
     pub schema: Schema,
+    /// The source's columns that were left out.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub excluded: Vec<String>,
 }
 
 /// Small contents stay in the manifest, which saves a small table a file.

@@ -122,7 +122,7 @@ impl Fixture {
                     &self.table,
                     claim,
                     None,
-                    Definition { name, source: "s".into(), origin, settings: "s".into(), schema },
+                    Definition { name, source: "s".into(), origin, settings: "s".into(), schema, excluded: Vec::new() },
                 )
             }
         };

@@ -66,6 +66,13 @@ impl Pipeline {
         };
         let (marker, intact) = match found {
             Found::Missing => return Ok(TargetAction::Create),
+            Found::Foreign(_) if table.places[target].may_be_input => {
+                let message =
+                    format!("{} exists in the source's own database, and the job may be reading it", shape.name);
+                return Err(
+                    Error::new(ErrorKind::Refused, message).remedy("choose another \"schema\" or \"table_name\"")
+                );
+            }
             Found::Foreign(content) => return adopt("dice did not make it", content.clone()),
             Found::Marked { marker, .. } if marker.job != self.job.name => {
                 return adopt(&format!("belongs to the job {}", marker.job), format!("{} rows", marker.rows));

@@ -47,12 +47,21 @@ impl Pipeline {
         };
         let snapshot = self.source.open(&request).await?;
         let schema = with_ids(snapshot.schema(), last.map(|last| &last.schema));
-        if let Some(known) = &request.known {
-            load = schema_change(known, &schema)?;
+        let excluded = snapshot.excluded().to_vec();
+        if let Some(last) = last.filter(|_| load.is_none()) {
+            refuse_renamed_exclusion(last, &schema, &excluded)?;
+            load = schema_change(&last.schema, &schema)?;
         }
         let definition =
-            Definition { name: table.name.clone(), source, origin: table.origin.clone(), settings, schema };
+            Definition { name: table.name.clone(), source, origin: table.origin.clone(), settings, schema, excluded };
         Ok(Intent { snapshot, definition, load })
+    }
+}
+
+impl TableJob {
+    /// Whether an earlier commit's rows are of the same source, and shaped by the same settings, as far as is known.
+    pub fn still_wants(&self, last: &Definition) -> bool {
+        self.source.iter().all(|source| *source == last.source) && settings_fingerprint(self) == last.settings
     }
 }
 
@@ -83,6 +92,15 @@ fn with_ids(schema: &Schema, last: Option<&Schema>) -> Schema {
 pub fn same_key(a: &Schema, b: &Schema) -> bool {
     let ids = |schema: &Schema| schema.key.iter().map(|&i| schema.columns[i].id).collect::<BTreeSet<_>>();
     ids(a) == ids(b)
+}
+
+/// An excluded column that is renamed looks like a new one, and would be let through.
+fn refuse_renamed_exclusion(last: &Definition, schema: &Schema, excluded: &[String]) -> Result<()> {
+    let gone = last.excluded.iter().find(|name| !excluded.contains(name));
+    let added = schema.columns.iter().find(|column| last.schema.column(&column.name).is_none());
+    let Some((gone, added)) = gone.zip(added) else { return Ok(()) };
+    let message = format!("the excluded column {gone} is gone, and may have been renamed to {}", added.name);
+    Err(Error::new(ErrorKind::Schema, message).remedy("bring \"exclude_columns\" up to date, or run with --full"))
 }
 
 /// Says what changed, if that loses nothing, and refuses it otherwise.

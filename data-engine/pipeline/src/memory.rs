@@ -18,6 +18,8 @@ pub type Share = OwnedSemaphorePermit;
 
 pub struct Memory {
     pub lanes: usize,
+    /// Each lane may hold a row several times over.
+    pub max_row_bytes: usize,
     free_lanes: Arc<Semaphore>,
     delivery_bytes: usize,
     deliveries: Arc<Semaphore>,
@@ -32,6 +34,7 @@ impl Memory {
         let units = |bytes: usize| Arc::new(Semaphore::new(bytes / UNIT));
         Self {
             lanes,
+            max_row_bytes: (budget / 16).min(1_000_000_000),
             free_lanes: Arc::new(Semaphore::new(lanes)),
             delivery_bytes: quarter.min(DELIVERY_BYTES),
             deliveries: units(quarter),

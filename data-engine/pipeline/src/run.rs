@@ -94,10 +94,9 @@ impl Run {
                 (Some(head), early)
             }
             Err(error) => {
-                // Commits of earlier runs may still be due to a target, unless they are of another source.
+                // Commits of earlier runs may still be due to a target, unless they hold what the job no longer asks for.
                 let stopped = matches!(error.kind, ErrorKind::Cancelled | ErrorKind::Superseded);
-                let is_due =
-                    |head: &Manifest| !stopped && table.source.iter().all(|now| *now == head.definition.source);
+                let is_due = |head: &Manifest| !stopped && table.still_wants(&head.definition);
                 report.error = Some(error);
                 (log.head().await.ok().flatten().filter(is_due), EarlyLoads::default())
             }

@@ -1,7 +1,7 @@
 //! Works out which tables a run has, and where each goes, before anything is read or written.
 
 use dice_core::{Catalog, Error, ErrorKind, Found, Result, SourceTable, fingerprint};
-use dice_job_spec::{TableSettings, is_glob, nearest};
+use dice_job_spec::{TableSettings, glob_matches, is_glob, nearest};
 use dice_layer::JobLayer;
 use futures::future::{join, join_all};
 
@@ -32,6 +32,8 @@ pub struct Place {
     pub table: String,
     /// Why nothing can be delivered there.
     pub obstacle: Option<Error>,
+    /// Whether a table there may be one that the job reads through a query or view.
+    pub may_be_input: bool,
 }
 
 type Location = Result<Option<(String, String)>>;
@@ -76,7 +78,7 @@ impl Pipeline {
                     tables.push(self.table_job(&origin, Err(error.clone()), &locations));
                 }
             }
-            self.check_overrides(tables.iter().map(|table| &table.origin).chain(&catalog.others))?;
+            warnings.extend(self.check_overrides(tables.iter().map(|table| &table.origin).chain(&catalog.others))?);
         }
 
         if let [only] = tables.as_mut_slice() {
@@ -98,7 +100,7 @@ impl Pipeline {
             let reserved = table.starts_with("_dice_").then(|| {
                 Error::config("names that start with _dice_ are reserved").remedy("set \"rename\" for this table")
             });
-            Place { table, obstacle: locations[i].as_ref().err().cloned().or(reserved) }
+            Place { table, obstacle: locations[i].as_ref().err().cloned().or(reserved), may_be_input: false }
         };
         TableJob {
             name: settings.rename.clone().unwrap_or_else(|| origin.name.clone()),
@@ -116,6 +118,8 @@ impl Pipeline {
             let Ok(Some((_, schema))) = location.as_ref().map(|at| at.as_ref().filter(|at| at.0 == identity)) else {
                 continue;
             };
+            let is_indirect = tables.iter().any(|table| table.origin.query.is_some() || table.origin.by_name_only);
+            tables.iter_mut().for_each(|table| table.places[i].may_be_input = is_indirect);
             let is_at = |table: &TableJob, name: &str| {
                 let SourceTable { schema: in_schema, table, query, .. } = &table.origin;
                 let ignore_case = self.targets[i].naming().tables_ignore_case;
@@ -142,12 +146,15 @@ impl Pipeline {
     }
 
     /// A misspelt override would let through the very rows or columns that it was meant to keep out.
-    fn check_overrides<'a>(&self, existing: impl Iterator<Item = &'a SourceTable>) -> Result<()> {
+    /// A glob may be meant for tables to come, and gets only a warning.
+    fn check_overrides<'a>(&self, existing: impl Iterator<Item = &'a SourceTable>) -> Result<Vec<String>> {
         let names: Vec<_> = existing.flat_map(SourceTable::names).collect();
-        match self.job.overrides.keys().find(|name| !is_glob(name) && !names.contains(name)) {
-            Some(name) => Err(no_such_table("\"overrides\"", name, &names)),
-            None => Ok(()),
-        }
+        let unused = self.job.overrides.keys().filter(|pattern| !names.iter().any(|name| glob_matches(pattern, name)));
+        let report = |pattern: &String| match is_glob(pattern) {
+            true => Ok(format!("{pattern:?} in \"overrides\" matches no table")),
+            false => Err(no_such_table("\"overrides\"", pattern, &names)),
+        };
+        unused.map(report).collect()
     }
 
     fn refuse_clashes(&self, tables: &mut [TableJob]) {

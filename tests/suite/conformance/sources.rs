@@ -16,6 +16,7 @@ suite! {
         holds_a_job_that_points_elsewhere,
         follows_safe_schema_changes_and_stops_at_others,
         misspelt_settings_let_nothing_through,
+        an_excluded_column_stays_out,
         delivers_pending_commits_while_it_is_down,
     ]
     sqlite: crate::support::Sqlite,
@@ -200,6 +201,10 @@ fn misspelt_settings_let_nothing_through<S: Database>() {
     project.run(&[]).exits(2).says("did you mean \"t\"");
     project.job["overrides"] = json!({ "t": { "exclude_columns": ["V"] } });
     project.run(&[]).exits(1).says("did you mean \"v\"");
+    project.job["overrides"] = json!({ "*": { "exclude_columns": ["V*"] } });
+    project.run(&[]).exits(1).says("case matters");
+    project.job["source"]["exclude"] = json!(["T"]);
+    project.run(&[]).exits(2).says("case matters");
     assert!(!target.0.path().join("t").exists());
 }
 
@@ -211,4 +216,21 @@ fn delivers_pending_commits_while_it_is_down<S: Database>() {
     project.job["source"] = source.unreachable();
     assert_eq!(project.run(&[]).exits(1).actions(), ["none", "create"]);
     assert_eq!(added.table("t"), source.table("t"));
+}
+
+fn an_excluded_column_stays_out<S: Database>() {
+    let (source, _target, mut project) = mirror::<S>(THREE_ROWS);
+    project.sync();
+    // The layer has the column, and the run that should remove it is held.
+    let added = Folder::new();
+    project.job["targets"][0] = added.config();
+    project.job["defaults"] = json!({ "exclude_columns": ["v"], "where": "id < 0" });
+    project.run(&[]).exits(3);
+    assert!(!added.0.path().join("t").exists());
+
+    project.job["defaults"] = json!({ "exclude_columns": ["v"] });
+    project.sync();
+    source.sql("ALTER TABLE t RENAME COLUMN v TO v_old");
+    project.run(&[]).exits(1).says("may have been renamed to v_old");
+    assert_eq!(added.table("t"), ["1", "2", "7"]);
 }

@@ -57,6 +57,8 @@ fn a_password_reaches_no_output_or_state() {
     seen += &project.dice(&["init", &right]).exits(0).says("${env:SOURCE_PASSWORD}").text;
     seen += &project.dice(&["run", &right]).exits(2).text;
     seen += &project.dice(&["copy", "a", "b", &right]).exits(2).text;
+    seen += &project.dice(&["copy", "host=127.0.0.1 password=canary", "out"]).exits(2).text;
+    seen += &project.dice(&["copy", "postgres://127.0.0.1/db?password=x@canary", "out"]).exits(2).text;
     assert!(!seen.contains("canary"), "{seen}");
     let mut grep = std::process::Command::new("grep");
     grep.args(["-r", "canary"]).args([project.path("home"), project.path("copied"), target.0.path().into()]);

@@ -108,3 +108,37 @@ fn a_merge_that_finds_other_rows_than_expected_reloads() {
         assert_eq!(target.table("t"), source.table("t"));
     }
 }
+
+#[test]
+#[ignore = "needs Postgres: use tests/run"]
+fn a_keyless_table_never_cascades_into_others() {
+    let (source, target, mut project) =
+        mirror::<Postgres>("CREATE TABLE t (code int, v text); INSERT INTO t VALUES (1, 'a')");
+    project.sync();
+    target.sql("ALTER TABLE t ADD UNIQUE (code); CREATE TABLE mine (code int REFERENCES t (code) ON DELETE CASCADE); INSERT INTO mine VALUES (1)");
+    source.sql("UPDATE t SET v = 'b'");
+    for flags in [&[][..], &["--full"]] {
+        project.run(flags).exits(1).says("foreign keys point at this table");
+    }
+    project.job["defaults"] = json!({ "key": ["code"] });
+    project.sync();
+    assert_eq!((target.table("t"), target.table("mine")), (source.table("t"), vec!["1".into()]));
+}
+
+#[test]
+#[ignore = "needs Postgres: use tests/run"]
+fn tables_with_long_similar_names_all_load() {
+    let script: String = (0..8).map(|i| format!("CREATE TABLE {}{i} (id int PRIMARY KEY);", "n".repeat(62))).collect();
+    let (_source, _target, project) = mirror::<Postgres>(&script);
+    assert_eq!(project.sync().table_names().len(), 8);
+}
+
+#[test]
+#[ignore = "needs Postgres: use tests/run"]
+fn a_view_that_blocks_a_wider_type_is_named() {
+    let (source, target, project) = mirror::<Postgres>("CREATE TABLE t (s varchar(2))");
+    project.sync();
+    target.sql("CREATE VIEW mine AS TABLE t");
+    source.sql("ALTER TABLE t ALTER s TYPE varchar(9)");
+    project.run(&[]).exits(1).says("view mine").says("drop that object");
+}

@@ -1,5 +1,6 @@
 //! A table's folder, which is built aside and then swapped into place whole.
 
+use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -28,6 +29,18 @@ pub struct Part {
     pub rows: RowIds,
 }
 
+impl Part {
+    pub fn new_name() -> String {
+        format!("dice-{}.parquet", Uuid::new_v4().simple())
+    }
+
+    fn is_name(file: &Path) -> bool {
+        file.to_str()
+            .and_then(|name| name.strip_prefix("dice-")?.strip_suffix(".parquet"))
+            .is_some_and(|id| Uuid::try_parse(id).is_ok())
+    }
+}
+
 #[derive(Clone)]
 pub struct TableFolder {
     root: PathBuf,
@@ -50,7 +63,10 @@ impl Drop for Staging {
 impl TableFolder {
     pub fn new(root: &Path, table: &str) -> Self {
         let staging_prefix = format!("{STAGING_PREFIX}{}-", &fingerprint(&table)[..16]);
-        Self { root: root.to_owned(), path: root.join(folder_name(table)), staging_prefix }
+        // Where the folder is a link, it is the real one that must be swapped.
+        let path = root.join(folder_name(table));
+        let path = path.canonicalize().unwrap_or(path);
+        Self { root: path.parent().unwrap_or(root).to_owned(), path, staging_prefix }
     }
 
     fn at(&self) -> impl Fn(io::Error) -> Error {
@@ -59,19 +75,31 @@ impl TableFolder {
 
     /// What is there, and the files that its manifest lists.
     pub fn inspect(&self) -> Result<(Found, Vec<Part>)> {
-        let json = match fs::read(self.path.join(MANIFEST)) {
-            Ok(json) => json,
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                let entries = if self.path.exists() { fs::read_dir(&self.path).map_err(self.at())?.count() } else { 0 };
-                let found =
-                    if entries == 0 { Found::Missing } else { Found::Foreign(format!("{entries} files and folders")) };
-                return Ok((found, Vec::new()));
-            }
-            Err(error) => return Err(self.at()(error)),
-        };
+        // A swap halfway through would look like damage.
+        let _root = self.lock().ok();
+        self.look()
+    }
+
+    fn look(&self) -> Result<(Found, Vec<Part>)> {
+        if !self.path.try_exists().map_err(self.at())? {
+            return Ok((Found::Missing, Vec::new()));
+        }
+        let present = files_below(&self.path).map_err(self.at())?;
+        let data: Vec<_> = present.iter().filter(|file| is_data(file)).collect();
+        let foreign =
+            |example: &Path| Found::Foreign(format!("{} Parquet files (it holds {})", data.len(), example.display()));
+        if !present.iter().any(|file| file == Path::new(MANIFEST)) {
+            return Ok((present.first().map_or(Found::Missing, |file| foreign(file)), Vec::new()));
+        }
+        let json = fs::read(self.path.join(MANIFEST)).map_err(self.at())?;
         let Manifest { marker, files } = Marker::parse_record(&json).map_err(|error| error.at(self.path.display()))?;
-        let intact =
-            files.iter().all(|part| fs::metadata(self.path.join(&part.name)).is_ok_and(|m| m.len() == part.bytes));
+        // Readers take every Parquet file here for the table's rows.
+        if let Some(stranger) = data.iter().find(|file| !Part::is_name(file)) {
+            return Ok((foreign(stranger), Vec::new()));
+        }
+        let is_whole =
+            |part: &Part| fs::metadata(self.path.join(&part.name)).is_ok_and(|file| file.len() == part.bytes);
+        let intact = data.len() == files.len() && files.iter().all(is_whole);
         Ok((Found::Marked { marker: marker.into(), intact }, files))
     }
 
@@ -110,18 +138,16 @@ impl TableFolder {
     /// Swaps the staged folder in, if the table is still as `expected`. The manifest's files that are not
     /// staged are taken over from the present folder.
     pub fn publish(&self, staging: Staging, expected: &Found, manifest: &Manifest) -> Result<()> {
-        let (found, present) = self.inspect()?;
-        expected.expect(&found)?;
+        let listed: HashSet<_> = manifest.files.iter().map(|part| Path::new(&part.name)).collect();
         let complete = || {
-            if matches!(found, Found::Marked { .. }) {
-                let lists = |files: &[Part], name: &str| files.iter().any(|part| part.name == name);
-                for entry in fs::read_dir(&self.path)? {
-                    let name = entry?.file_name();
-                    let text = name.to_string_lossy();
-                    // Whatever else is in the folder is someone else's, and stays too.
-                    if text != MANIFEST && (lists(&manifest.files, &text) || !lists(&present, &text)) {
-                        link_tree(&self.path.join(&name), &staging.path.join(&name))?;
-                    }
+            if self.path.exists() {
+                // Whatever is not rows is someone else's, and stays too.
+                let stays =
+                    |file: &PathBuf| listed.contains(&**file) || !(is_data(file) || file == Path::new(MANIFEST));
+                for file in files_below(&self.path)?.into_iter().filter(stays) {
+                    let (from, to) = (self.path.join(&file), staging.path.join(&file));
+                    to.parent().map_or(Ok(()), fs::create_dir_all)?;
+                    fs::hard_link(&from, &to).or_else(|_| write_synced(&to, &fs::read(&from)?))?;
                 }
                 fs::set_permissions(&staging.path, fs::metadata(&self.path)?.permissions())?;
             }
@@ -131,7 +157,7 @@ impl TableFolder {
         let completed = complete();
 
         let root = self.lock().map_err(self.at())?;
-        expected.expect(&self.inspect()?.0)?;
+        expected.expect(&self.look()?.0)?;
         completed.and_then(|()| self.swap(&staging.path)).map_err(self.at())?;
         root.unlock().and_then(|()| root.sync_all()).map_err(self.at())
     }
@@ -154,13 +180,20 @@ impl TableFolder {
     }
 }
 
-fn link_tree(from: &Path, to: &Path) -> io::Result<()> {
-    if !from.symlink_metadata()?.is_dir() {
-        return fs::hard_link(from, to).or_else(|_| write_synced(to, &fs::read(from)?));
+/// Every file in a folder and its subfolders, relative to it.
+fn files_below(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let (mut files, mut pending) = (Vec::new(), vec![PathBuf::new()]);
+    while let Some(inner) = pending.pop() {
+        for entry in fs::read_dir(folder.join(&inner))? {
+            let entry = entry?;
+            if entry.file_type()?.is_dir() { &mut pending } else { &mut files }.push(inner.join(entry.file_name()));
+        }
     }
-    fs::create_dir(to)?;
-    fs::read_dir(from)?
-        .try_for_each(|entry| entry.and_then(|entry| link_tree(&entry.path(), &to.join(entry.file_name()))))
+    Ok(files)
+}
+
+fn is_data(file: &Path) -> bool {
+    file.extension().is_some_and(|extension| extension == "parquet")
 }
 
 /// A table's name as one harmless path segment.

@@ -8,7 +8,6 @@ use dice_core::{DataFile, Error, Receipt, Result, RowIds, TargetTable, Version, 
 use dice_parquet::FileWriter;
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio_util::task::AbortOnDropHandle;
-use uuid::Uuid;
 
 use crate::disk::write_synced;
 use crate::folder::{Part, Staging};
@@ -120,7 +119,7 @@ impl Stager {
     }
 
     async fn store(&self, bytes: Bytes, rows: RowIds) -> Result<Part> {
-        let part = Part { name: format!("part-{}.parquet", Uuid::new_v4().simple()), bytes: bytes.len() as u64, rows };
+        let part = Part { name: Part::new_name(), bytes: bytes.len() as u64, rows };
         let path = self.folder.join(&part.name);
         blocking(move || write_synced(&path, &bytes).map_err(|error| Error::from(error).at(path.display()))).await?;
         Ok(part)

@@ -11,7 +11,7 @@ use percent_encoding::percent_decode_str;
 use tokio::task::JoinHandle;
 use tokio_postgres::config::{Host, SslMode};
 use tokio_postgres::types::{ToSql, Type};
-use tokio_postgres::{Client, Config, Row};
+use tokio_postgres::{Client, Config, Row, SimpleQueryMessage};
 use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_util::task::TaskTracker;
 
@@ -40,14 +40,16 @@ impl Address {
     pub fn parse(url: &Secret, password: Option<&Secret>, base: &Path) -> Result<Self> {
         let invalid = |why: &str| {
             Error::config(format!("the Postgres URL {why}"))
-                .remedy("write postgres://USER:PASSWORD@HOST:PORT/DATABASE, with @ as %40 inside any part")
+                .remedy("write postgres://USER:PASSWORD@HOST:PORT/DATABASE, with %40 for @ and %2F for / inside a part")
         };
         let url = url.expose();
         if !["postgres://", "postgresql://"].iter().any(|scheme| url.starts_with(scheme)) {
             return Err(invalid("does not start with postgres://"));
         }
-        if url.matches('@').count() > 1 {
-            return Err(invalid("has more than one @"));
+        // The driver ends the login at the first @, wherever that is, and would take the rest for a host.
+        let login = url.split_once("://").and_then(|(_, rest)| rest.rsplit_once('@')).map_or("", |(login, _)| login);
+        if login.contains(['@', '/']) || login.contains("password=") {
+            return Err(invalid("has an @ or / that is ambiguous"));
         }
 
         // The driver knows only some of libpq's TLS settings, so they are all taken out here.
@@ -147,6 +149,14 @@ impl Session {
     pub async fn rows(&self, sql: &str, values: &[&str]) -> Result<Vec<Row>> {
         let values: Vec<_> = values.iter().map(|value| (value as &(dyn ToSql + Sync), Type::TEXT)).collect();
         self.call(self.client.query_typed(sql, &values)).await
+    }
+
+    /// Runs statements in one round trip, and returns the first value that any of them selects.
+    pub async fn first_value(&self, script: &str) -> Result<Option<String>> {
+        Ok(self.call(self.client.simple_query(script)).await?.iter().find_map(|message| match message {
+            SimpleQueryMessage::Row(row) => row.get(0).map(str::to_owned),
+            _ => None,
+        }))
     }
 
     pub async fn row(&self, sql: &str, values: &[&str]) -> Result<Row> {

@@ -37,6 +37,9 @@ fn from_state(error: &DbError) -> Error {
         Some("check_enable_rls") => converted.remedy(
             "read as a role with BYPASSRLS, or set \"allow_row_security\": true to mirror only the visible rows",
         ),
+        Some("RememberAllDependentForRebuilding" | "ATExecAlterColumnType" | "reportDependentObjects") => {
+            converted.remedy("drop that object, run the job again, and then create it again")
+        }
         _ if *state == SqlState::INSUFFICIENT_PRIVILEGE => converted.remedy("grant it, or leave the table out"),
         _ if state.code().starts_with("28") => converted.remedy("check the user, the password and sslmode"),
         _ => converted,

@@ -114,7 +114,9 @@ impl Database for Postgres {
     }
 
     async fn integer(&self, session: &mut Session, sql: &str) -> Result<i64> {
-        Ok(session.row(sql, &[]).await?.get(0))
+        // Outside a transaction too, the statements of one message share their local settings.
+        let value = session.first_value(&format!("{SETTINGS}; {sql}")).await?;
+        value.and_then(|text| text.parse().ok()).ok_or_else(|| dice_core::Error::internal("a count gave no number"))
     }
 
     fn is_closed(session: &Session) -> bool {

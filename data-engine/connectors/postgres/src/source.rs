@@ -95,7 +95,8 @@ impl SourceDialect for Postgres {
     }
 
     async fn describe(&self, session: &mut Session, relation: &Relation) -> Result<Described> {
-        let mut parts = session.rows(&format!("{PARTS} = $1::regclass"), &[&relation.from]).await?;
+        let (own, name) = (format!("{PARTS} = $1::regclass"), [relation.from.as_str()]);
+        let (mut parts, key) = futures::try_join!(session.rows(&own, &name), session.rows(PRIMARY_KEY, &name))?;
         let mut next = 0;
         while let Some(parent) = parts.get(next).map(|part| part.get::<_, Option<String>>(4)) {
             if let Some(parent) = parent {
@@ -115,8 +116,7 @@ impl SourceDialect for Postgres {
         let mut described = Described { estimated_rows: is_stored.then_some(rows as u64), ..Default::default() };
         // A primary key does not hold across heirs.
         if !has_heirs {
-            described.primary_key =
-                session.rows(PRIMARY_KEY, &[&relation.from]).await?.iter().map(|row| row.get(0)).collect();
+            described.primary_key = key.iter().map(|row| row.get(0)).collect();
         }
         // Ranges of pages need no key or index, and are scanned directly from version 14 on.
         let count = (bytes / SPLIT_BYTES + 1).min(pages);
@@ -200,11 +200,7 @@ impl SourceDialect for Postgres {
     }
 
     async fn finish(&self, session: &mut Session) -> Result<()> {
-        let messages = session.call(session.client.simple_query(&format!("{REWRITTEN}; COMMIT"))).await?;
-        let rewritten = messages.iter().find_map(|message| match message {
-            tokio_postgres::SimpleQueryMessage::Row(row) => row.get(0),
-            _ => None,
-        });
+        let rewritten = session.first_value(&format!("{REWRITTEN}; COMMIT")).await?;
         rewritten.map_or(Ok(()), |table| {
             Err(Error::new(ErrorKind::Conflict, format!("{table} was truncated or rewritten as the read began")))
         })

@@ -104,7 +104,9 @@ impl TargetDialect for Postgres {
     }
 
     async fn begin(&self, session: &mut Session, table: &TableName, writer: Writer) -> Result<()> {
-        self.lock(session, &table.sql, writer).await
+        // Postgres names a table's index and array type after its first bytes, so tables that share those take turns.
+        let stem = &table.name[..table.name.floor_char_boundary(54)];
+        self.lock(session, &format!("{}.{stem}", table.schema), writer).await
     }
 
     async fn describe(&self, session: &mut Session, table: &TableName) -> Result<Option<Existing>> {
@@ -144,7 +146,7 @@ impl TargetDialect for Postgres {
 
     /// Only a frozen load makes TRUNCATE safe for readers with an older snapshot, and only a plain table takes one.
     fn clear(table: &TableName, existing: &Existing) -> String {
-        format!("{} {}", if existing.plain && !existing.referenced { "TRUNCATE" } else { "DELETE FROM" }, table.sql)
+        format!("{} {}", if existing.plain { "TRUNCATE" } else { "DELETE FROM" }, table.sql)
     }
 
     async fn reshape(

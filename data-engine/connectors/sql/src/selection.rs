@@ -24,14 +24,14 @@ fn includes(pattern: &str, table: &SourceTable) -> bool {
 
 pub fn selects(selection: &TableSelection, table: &SourceTable) -> bool {
     if selection.query.is_some() || table.query.is_some() {
-        return table.query.is_some() && selection.table.as_ref() == Some(&table.name);
+        return table.query == selection.query && selection.table.as_ref() == Some(&table.name);
     }
     // Leaving out too little is the worse mistake, so here a bare name reaches every schema.
     let excludes = |pattern: &String| matches(pattern, table) || glob_matches(pattern, &table.table);
     patterns(selection).iter().any(|pattern| includes(pattern, table)) && !selection.exclude.iter().any(excludes)
 }
 
-pub fn catalog(selection: &TableSelection, listing: Listing) -> Catalog {
+pub fn catalog(selection: &TableSelection, listing: Listing) -> Result<Catalog> {
     let Listing { identity, default_schema, tables } = listing;
     let source_table = |(schema, table, by_name_only): (String, String, bool)| SourceTable {
         name: if schema == default_schema { table.clone() } else { format!("{schema}.{table}") },
@@ -43,9 +43,11 @@ pub fn catalog(selection: &TableSelection, listing: Listing) -> Catalog {
     if let Some(name) = selection.table.clone() {
         let table =
             SourceTable { query: selection.query.clone(), ..source_table((default_schema.clone(), name, false)) };
-        return Catalog { identity, tables: vec![table], others: Vec::new(), unmatched: Vec::new() };
+        return Ok(Catalog { identity, tables: vec![table], others: Vec::new(), unmatched: Vec::new() });
     }
     let all: Vec<_> = tables.into_iter().map(source_table).collect();
+    let names: Vec<_> = all.iter().flat_map(|table| table.names().into_iter().chain([table.table.clone()])).collect();
+    refuse_other_case("exclude", &selection.exclude, &names)?;
     let unmatched = |pattern: String| {
         let error = Error::new(ErrorKind::Refused, format!("no table of the source matches {pattern:?}"));
         let remedy = match nearest(&pattern, all.iter().map(|table| table.name.as_str())) {
@@ -57,7 +59,19 @@ pub fn catalog(selection: &TableSelection, listing: Listing) -> Catalog {
     let is_unmatched = |pattern: &String| !all.iter().any(|table| includes(pattern, table));
     let unmatched = patterns(selection).into_iter().unique().filter(is_unmatched).map(unmatched).collect();
     let (tables, others) = all.into_iter().partition(|table| selects(selection, table));
-    Catalog { identity, tables, others, unmatched }
+    Ok(Catalog { identity, tables, others, unmatched })
+}
+
+/// An exclusion that misses only by its case would silently let through what it was meant to keep out.
+fn refuse_other_case(setting: &str, patterns: &[String], names: &[impl AsRef<str>]) -> Result<()> {
+    let names = || names.iter().map(AsRef::as_ref);
+    for pattern in patterns.iter().filter(|pattern| !names().any(|name| glob_matches(pattern, name))) {
+        if let Some(name) = names().find(|name| glob_matches(&pattern.to_lowercase(), &name.to_lowercase())) {
+            let error = Error::config(format!("{pattern:?} in \"{setting}\" matches nothing, because case matters"));
+            return Err(error.remedy(format!("did you mean {name:?}?")));
+        }
+    }
+    Ok(())
 }
 
 /// The positions of the columns to read, and of the key among those.
@@ -75,6 +89,7 @@ pub fn columns(names: &[&str], primary_key: &[String], request: &ReadRequest) ->
     if let Some(name) = request.required.iter().find(|name| !names.contains(&name.as_str())) {
         return Err(missing(name));
     }
+    refuse_other_case("exclude_columns", request.settings.exclude_columns.as_deref().unwrap_or_default(), names)?;
     let is_excluded =
         |name: &str| request.settings.exclude_columns.iter().flatten().any(|glob| glob_matches(glob, name));
     let kept: Vec<_> = (0..names.len()).filter(|&i| !is_excluded(names[i])).collect();

@@ -7,7 +7,7 @@ use dice_core::{
 };
 use dice_job_spec::TableSelection;
 use futures::{StreamExt, stream};
-use itertools::Itertools;
+use itertools::{Either, Itertools};
 use tokio::sync::{Mutex, mpsc};
 
 use crate::pool::{Pool, Pooled};
@@ -131,7 +131,7 @@ impl<D: SourceDialect> Source for SqlSource<D> {
         let mut session = self.pool.acquire().await?;
         let listing = self.pool.database.list(&mut session).await?;
         self.pool.release(session);
-        Ok(selection::catalog(&self.selection, listing))
+        selection::catalog(&self.selection, listing)
     }
 
     fn selects(&self, table: &SourceTable) -> bool {
@@ -154,7 +154,10 @@ impl<D: SourceDialect> Source for SqlSource<D> {
         };
         let names: Vec<_> = all.iter().map(|(name, _)| name.as_str()).collect();
         let (kept, key) = selection::columns(&names, &described.primary_key, request)?;
-        let kept = all.into_iter().enumerate().filter(|(i, _)| kept.contains(i)).map(|(_, column)| column).collect();
+        let (kept, excluded) = all.into_iter().enumerate().partition_map(|(i, column)| match kept.contains(&i) {
+            true => Either::Left(column),
+            false => Either::Right(column.0),
+        });
         let bound = database.bind(&mut session, &relation, kept, request).await?;
         let (columns, expressions, codecs): (Vec<_>, Vec<_>, Vec<_>) = bound.into_iter().multiunzip();
 
@@ -166,6 +169,7 @@ impl<D: SourceDialect> Source for SqlSource<D> {
             select: format!("SELECT {} FROM {} WHERE {}", expressions.join(", "), relation.from, relation.filter),
             relation,
             schema: Schema { columns, key },
+            excluded,
             codecs,
             estimated_rows: described.estimated_rows,
             splits: conditions.into_iter().map(|condition| Split(condition.into())).collect(),
@@ -185,6 +189,7 @@ struct SqlSnapshot<D: SourceDialect> {
     relation: Relation,
     select: String,
     schema: Schema,
+    excluded: Vec<String>,
     codecs: Vec<D::Codec>,
     estimated_rows: Option<u64>,
     splits: Vec<Split>,
@@ -235,6 +240,10 @@ impl<D: SourceDialect> SqlSnapshot<D> {
 impl<D: SourceDialect> Snapshot for SqlSnapshot<D> {
     fn schema(&self) -> &Schema {
         &self.schema
+    }
+
+    fn excluded(&self) -> &[String] {
+        &self.excluded
     }
 
     fn estimated_rows(&self) -> Option<u64> {

@@ -27,7 +27,7 @@ impl SourceDialect for Sqlite {
     type Codec = Typed;
 
     async fn list(&self, session: &mut Session) -> Result<Listing> {
-        let sql = "SELECT schema, name, type <> 'table' FROM pragma_table_list \
+        let sql = "SELECT schema, name, type IN ('view', 'shadow') FROM pragma_table_list \
                    WHERE schema = 'main' AND name NOT GLOB 'sqlite_*' ORDER BY name";
         let tables = session.run(move |db| collect(db, sql, [], |row| row.try_into())).await?;
         Ok(Listing { identity: self.identity()?, default_schema: SCHEMA.to_owned(), tables })
@@ -161,6 +161,9 @@ fn push(column: &mut ColumnBuilder, value: ValueRef, typed: Typed) -> Result<(),
         (ValueRef::Integer(value), ..) => column.push_text(&value.to_string())?,
         (ValueRef::Real(value), ..) => column.push_text(&Value::Float64(value).to_string())?,
         (ValueRef::Text(bytes) | ValueRef::Blob(bytes), ..) => match (str::from_utf8(bytes), value) {
+            (Ok(text), _) if typed == Typed::ByValues && !types::is_usual_spelling(&column.logical, text) => {
+                return Err(Unfit::NeedsText);
+            }
             (Ok(text), ValueRef::Text(_)) => column.push_text(text)?,
             _ if converts => column.push_text(&Value::Bytes(bytes).to_string())?,
             _ => return Err(Unfit::Value(format!("the bytes {}", Value::Bytes(bytes).abbreviated()))),

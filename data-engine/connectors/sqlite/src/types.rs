@@ -52,6 +52,19 @@ pub fn candidates(declared: &str, column: &str) -> Vec<(LogicalType, String)> {
     found
 }
 
+/// The test of [`candidates`], for the text of a date or time that comes after the type was chosen.
+pub fn is_usual_spelling(logical: &LogicalType, text: &str) -> bool {
+    let forms: &[&str] = match logical {
+        LogicalType::Date => &["####-##-##"],
+        LogicalType::Time => &["##:##:##", "##:##:##.######"],
+        LogicalType::Timestamp => &["####-##-## ##:##:##", "####-##-## ##:##:##.######"],
+        LogicalType::TimestampTz => &["####-##-## ##:##:##+00:00", "####-##-## ##:##:##.######+00:00"],
+        _ => return true,
+    };
+    let fits = |(form, byte): (u8, u8)| form == byte || (form == b'#' && byte.is_ascii_digit());
+    forms.iter().any(|form| form.len() == text.len() && form.bytes().zip(text.bytes()).all(fits))
+}
+
 /// Whether a declaration is words and sizes alone, and so can be written into another table's.
 pub fn is_plain(declared: &str) -> bool {
     let (words, sizes) = declared.split_once('(').unwrap_or((declared, ")"));

@@ -8,7 +8,9 @@ mod spool;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
-use dice_core::{Changes, Error, ErrorKind, RecordBatch, Result, RowIds, Schema, Snapshot, Version, blocking};
+use dice_core::{
+    Changes, Error, ErrorKind, RecordBatch, Result, RowIds, Schema, Snapshot, Version, batch_bytes, blocking,
+};
 use dice_layer::index::{self, Difference, Entry, compare};
 use dice_layer::{Draft, Outcome, RowHasher, TableVersion};
 use futures::TryStreamExt;
@@ -119,6 +121,7 @@ impl Detector {
             let (mut part, mut entries) = (self.draft.part(), Vec::new());
             while let Some(batch) = batches.try_next().await? {
                 refuse_null_keys(self.draft.schema(), &batch)?;
+                refuse_large_row(self.draft.schema(), &batch, self.run.memory.max_row_bytes)?;
                 let start = entries.len();
                 entries.extend(self.hasher.hash(&batch));
                 match &self.destination {
@@ -205,6 +208,18 @@ impl Detector {
         let key = batch.map_or("a key".to_owned(), |batch| self.draft.schema().describe_row(&batch, 0));
         Ok(Error::new(ErrorKind::Data, format!("{key} belongs to more than one row")).remedy(KEY_REMEDY))
     }
+}
+
+/// A batch ends with the row that fills it, so only its last row can be large.
+fn refuse_large_row(schema: &Schema, batch: &RecordBatch, limit: usize) -> Result<()> {
+    let Some(last) = batch.num_rows().checked_sub(1).filter(|_| batch_bytes(batch) > limit) else { return Ok(()) };
+    let bytes = batch_bytes(&batch.slice(last, 1));
+    if bytes <= limit {
+        return Ok(());
+    }
+    let message = format!("the row's {bytes} bytes are over the limit of {limit}, a sixteenth of the memory budget");
+    let error = Error::new(ErrorKind::Data, message).at(schema.describe_row(batch, last));
+    Err(error.remedy("raise --memory, or leave it out with \"where\" or \"exclude_columns\""))
 }
 
 const KEY_REMEDY: &str = "set \"key\" to columns that are unique and never NULL, or to [] to compare whole rows";

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use dice_core::{
-    BatchStream, Delivery, EarlyLoader, Found, Marker, Naming, Net, Receipt, Result, Target, Version, Writer,
+    BatchStream, Delivery, EarlyLoader, Error, Found, Marker, Naming, Net, Receipt, Result, Target, Version, Writer,
 };
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
@@ -15,6 +15,9 @@ use tokio::sync::OnceCell;
 pub use self::dialect::{Existing, MARKER_TABLE, TableName, TargetDialect, TypedColumn};
 use self::writer::TableWriter;
 use crate::pool::Pool;
+
+/// Up to this size each run checks a table's row count, and beyond it only that the table is not empty.
+const MAX_COUNTED_ROWS: u64 = 100_000;
 
 pub struct SqlTarget<D: TargetDialect> {
     pool: Pool<D>,
@@ -67,9 +70,10 @@ impl<D: TargetDialect> SqlTarget<D> {
             return Ok(State { found, existing: Some(existing), own_columns: Vec::new() });
         };
         let Record { marker, columns } = Marker::parse_record(record.as_bytes())?;
-        let any_row = format!("SELECT count(*) FROM (SELECT 1 FROM {} LIMIT 1) AS one", table.sql);
+        let limit = if marker.rows <= MAX_COUNTED_ROWS { marker.rows + 1 } else { 1 };
+        let count = format!("SELECT count(*) FROM (SELECT 1 FROM {} LIMIT {limit}) AS some_rows", table.sql);
         let intact = columns.iter().all(|column| existing.columns.contains(column))
-            && (database.integer(session, &any_row).await? > 0) == (marker.rows > 0);
+            && database.integer(session, &count).await? as u64 == marker.rows.min(limit);
         Ok(State {
             found: Found::Marked { marker: marker.into(), intact },
             existing: Some(existing),
@@ -91,7 +95,8 @@ impl<D: TargetDialect> SqlTarget<D> {
         match (rows, &state.existing) {
             (Rows::All(rows), None) => table.create(rows).await?,
             (Rows::All(rows), Some(existing)) => table.reload(existing, &state.own_columns, rows).await?,
-            (Rows::Changed(net), _) => table.merge(net).await?,
+            (Rows::Changed(net), Some(existing)) => table.merge(existing, net).await?,
+            (Rows::Changed(_), None) => return Err(Error::internal("a merge was planned for a missing table")),
         }
         let columns = table.columns;
         let record = Record { marker: permit.await?, columns };

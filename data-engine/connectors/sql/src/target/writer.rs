@@ -28,13 +28,14 @@ impl<D: TargetDialect> TableWriter<'_, D> {
         let has = |columns: &[TypedColumn], name: &str| columns.iter().any(|column| column.name == name);
         let theirs = existing.columns.iter().filter(|c| !has(own, &c.name) && !has(&self.columns, &c.name));
         let columns: Vec<_> = self.columns.iter().chain(theirs).cloned().collect();
-        let in_place = existing.referenced && !self.schema.key.is_empty();
+        self.protect_referrers(existing)?;
+        let in_place = existing.referenced;
         if !in_place {
             self.execute(&D::clear(self.name, existing)).await?;
         }
         self.database.reshape(self.session, self.name, existing, &columns, &self.schema.key_names()).await?;
         if !in_place {
-            return self.insert(rows, existing.plain && !existing.referenced).await.map(drop);
+            return self.insert(rows, existing.plain).await.map(drop);
         }
 
         // Emptying the table would break the foreign keys that point at it, or cascade along them.
@@ -50,9 +51,10 @@ impl<D: TargetDialect> TableWriter<'_, D> {
     }
 
     /// Deletes come first, since a new key may equal an old one in the target's eyes.
-    pub async fn merge(&mut self, Net { from, to, changes }: Net) -> Result<()> {
+    pub async fn merge(&mut self, existing: &Existing, Net { from, to, changes }: Net) -> Result<()> {
         let (identity, all) = (self.schema.identity(), self.schema.positions());
         if !changes.deleted.is_empty() {
+            self.protect_referrers(existing)?;
             let deleted = self.with_staged(&identity, from.read(&changes.deleted, &identity), &self.delete()).await?;
             expect("delete", changes.deleted.len(), deleted)?;
         }
@@ -64,6 +66,15 @@ impl<D: TargetDialect> TableWriter<'_, D> {
             expect("insert", changes.inserted.len(), self.insert(to.read(&changes.inserted, &all), false).await?)?;
         }
         Ok(())
+    }
+
+    /// Without a key, an update is a delete and an insert, which would cascade to rows that are not dice's.
+    fn protect_referrers(&self, existing: &Existing) -> Result<()> {
+        if !existing.referenced || !self.schema.key.is_empty() {
+            return Ok(());
+        }
+        let error = Error::new(ErrorKind::Refused, "other tables' foreign keys point at this table, and it has no key");
+        Err(error.remedy("set \"key\" to the columns that they refer to"))
     }
 
     fn delete(&self) -> String {
