@@ -111,7 +111,9 @@ impl FileWriter {
                 }
                 // The least and greatest of free text prune nothing, unless it is the key.
                 Storage::Text(_) | Storage::Bytes(_) if !self.schema.key_names().contains(&column.name.as_str()) => {
-                    properties.set_column_statistics_enabled(path, EnabledStatistics::None)
+                    properties
+                        .set_column_encoding(path.clone(), Encoding::DELTA_LENGTH_BYTE_ARRAY)
+                        .set_column_statistics_enabled(path, EnabledStatistics::None)
                 }
                 _ => properties,
             };

@@ -48,9 +48,11 @@ pub struct Options {
     /// Where data goes that does not fit the budget. Its files have no name, and vanish with the process.
     pub scratch: PathBuf,
     pub cancel: CancellationToken,
-    /// Hears of each table's progress, by the table's name.
-    pub observer: Arc<dyn Fn(&str, Event) + Send + Sync>,
+    pub observer: Observer,
 }
+
+/// Hears of each table's progress, by the table's name.
+pub type Observer = Arc<dyn Fn(&str, Event) + Send + Sync>;
 
 impl Default for Options {
     fn default() -> Self {

@@ -15,7 +15,7 @@ pub fn write_synced(path: &Path, bytes: &[u8]) -> io::Result<()> {
 #[cfg(target_os = "linux")]
 fn write_direct(file: &mut File, bytes: &[u8]) -> io::Result<usize> {
     use rustix::fs::{OFlags, fcntl_setfl};
-    const CHUNK: usize = 1 << 20;
+    const CHUNK: usize = 2 << 20;
     const ALIGNMENT: usize = 4096;
 
     if bytes.len() < CHUNK || fcntl_setfl(&file, OFlags::DIRECT).is_err() {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use dice_core::{Error, ErrorKind, Result, Secret};
 use percent_encoding::percent_decode_str;
 use tokio::task::JoinHandle;
-use tokio_postgres::config::{Host, SslMode};
+use tokio_postgres::config::{Host, SslMode, SslNegotiation};
 use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{Client, Config, Row, SimpleQueryMessage};
 use tokio_postgres_rustls::MakeRustlsConnect;
@@ -17,6 +17,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::error::convert;
 use crate::tls::TlsSettings;
+use crate::transport::Connector;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -94,12 +95,19 @@ impl Address {
             // The driver's own timeout covers only the TCP handshake.
             let patience = self.config.get_connect_timeout().copied().unwrap_or(CONNECT_TIMEOUT);
             let mut config = self.config.clone();
-            let connecting = config.ssl_mode(mode).connect(self.tls.clone());
+            let direct = config.get_ssl_negotiation() == SslNegotiation::Direct;
+            let connector = Connector { tls: self.tls.clone(), mode, direct, host: String::new() };
+            // The driver hands its socket to the connector only where it has a host name.
+            match config.get_hosts().iter().any(|host| matches!(host, Host::Tcp(_))) || mode == SslMode::Require {
+                true => config.ssl_mode(SslMode::Require).ssl_negotiation(SslNegotiation::Direct),
+                false => config.ssl_mode(SslMode::Disable),
+            };
+            let connecting = config.connect(connector.clone());
             let error =
                 match tokio::time::timeout(patience * self.config.get_hosts().len().max(1) as u32, connecting).await {
                     Ok(Ok((client, connection))) => {
                         let driver = tokio::spawn(async { drop(connection.await) });
-                        return Ok(Session { client, tls: self.tls.clone(), driver, unanswered: Arc::default() });
+                        return Ok(Session { client, connector, driver, unanswered: Arc::default() });
                     }
                     Ok(Err(error)) => convert(error),
                     Err(_) => Error::new(ErrorKind::Transient, format!("no answer within {} s", patience.as_secs())),
@@ -131,7 +139,7 @@ impl fmt::Display for Address {
 
 pub struct Session {
     pub client: Client,
-    tls: MakeRustlsConnect,
+    connector: Connector,
     driver: JoinHandle<()>,
     /// Set while the server is working for us.
     pub unanswered: Arc<AtomicBool>,
@@ -168,8 +176,8 @@ impl Drop for Session {
     fn drop(&mut self) {
         // A server does not notice a closed connection while it sorts, builds an index or waits for a lock.
         if self.unanswered.load(Ordering::Relaxed) && tokio::runtime::Handle::try_current().is_ok() {
-            let (token, tls) = (self.client.cancel_token(), self.tls.clone());
-            CANCELLATIONS.spawn(async move { token.cancel_query(tls).await });
+            let (token, connector) = (self.client.cancel_token(), self.connector.clone());
+            CANCELLATIONS.spawn(async move { token.cancel_query(connector).await });
             // Left alone, the driver would read an abandoned COPY to its end.
             self.driver.abort();
         }

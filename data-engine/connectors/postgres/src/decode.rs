@@ -1,4 +1,4 @@
-//! Binary COPY into Arrow. The server sends one message for each row.
+//! Binary COPY into Arrow. A message holds one whole row or more.
 
 use dice_core::{BatchBuilder, ColumnBuilder, Error, RecordBatch, Result, Schema, Unfit, Values};
 

@@ -8,6 +8,7 @@ mod numeric;
 mod source;
 mod target;
 mod tls;
+mod transport;
 mod types;
 
 use std::collections::HashMap;

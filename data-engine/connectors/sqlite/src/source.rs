@@ -12,19 +12,19 @@ use crate::{Failure, SCHEMA, SYSTEM, Session, Sqlite, collect, primary_key, type
 
 /// Where a column's type came from, which decides what happens to a value of another type.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Typed {
+pub enum TypedBy {
     /// The value is refused.
-    ByDeclaration,
+    Declaration,
     /// The column becomes text.
-    ByValues,
+    Values,
     /// Text and bytes convert into each other too.
-    ByJob,
+    Job,
 }
 
 #[async_trait]
 impl SourceDialect for Sqlite {
     type Declared = String;
-    type Codec = Typed;
+    type Codec = TypedBy;
 
     async fn list(&self, session: &mut Session) -> Result<Listing> {
         let sql = "SELECT schema, name, type IN ('view', 'shadow') FROM pragma_table_list \
@@ -56,23 +56,23 @@ impl SourceDialect for Sqlite {
         relation: &Relation,
         columns: Vec<(String, String)>,
         request: &ReadRequest,
-    ) -> Result<Vec<(Column, String, Typed)>> {
+    ) -> Result<Vec<(Column, String, TypedBy)>> {
         let mut bound = Vec::new();
         for (name, declared) in columns {
             let quoted = Self::quote(&name);
             if let Some(logical) = request.settings.types.as_ref().and_then(|types| types.get(&name)) {
-                bound.push((Column::new(name, logical.clone()), quoted, Typed::ByJob));
+                bound.push((Column::new(name, logical.clone()), quoted, TypedBy::Job));
                 continue;
             }
             let native = types::is_plain(&declared).then(|| declared.clone());
             let known = request.known.as_ref().and_then(|known| known.column(&name));
             let (logical, typed) = match (types::promised(&declared), known) {
-                (Some(logical), _) => (logical, Typed::ByDeclaration),
-                _ if request.as_text.contains(&name) => (LogicalType::Text, Typed::ByValues),
+                (Some(logical), _) => (logical, TypedBy::Declaration),
+                _ if request.as_text.contains(&name) => (LogicalType::Text, TypedBy::Values),
                 (_, Some(known)) if known.native_in(SYSTEM) == native.as_deref() => {
-                    (known.logical.clone(), Typed::ByValues)
+                    (known.logical.clone(), TypedBy::Values)
                 }
-                _ => (probe(session, relation, &quoted, &declared).await?, Typed::ByValues),
+                _ => (probe(session, relation, &quoted, &declared).await?, TypedBy::Values),
             };
             bound.push((Column::new(name, logical).with_native(SYSTEM, native), quoted, typed));
         }
@@ -84,7 +84,7 @@ impl SourceDialect for Sqlite {
         session: &mut Session,
         select: &str,
         schema: &Schema,
-        codecs: &[Typed],
+        codecs: &[TypedBy],
     ) -> Result<BatchStream<'static>> {
         let (select, codecs, mut builder) = (select.to_owned(), codecs.to_vec(), BatchBuilder::new(schema));
         let (sender, mut receiver) = tokio::sync::mpsc::channel(2);
@@ -126,21 +126,21 @@ async fn probe(session: &Session, relation: &Relation, column: &str, declared: &
 }
 
 /// Says whether the batch is full.
-fn push_row(builder: &mut BatchBuilder, row: &Row, codecs: &[Typed]) -> Result<bool, Failure> {
+fn push_row(builder: &mut BatchBuilder, row: &Row, codecs: &[TypedBy]) -> Result<bool, Failure> {
     let mut bytes = 0;
     for (i, &typed) in codecs.iter().enumerate() {
         let value = row.get_ref(i)?;
         bytes += value.as_bytes().map_or(8, <[u8]>::len);
         if let Err(unfit) = push(&mut builder.columns[i], value, typed) {
-            let widens = typed == Typed::ByValues && builder.columns[i].logical != LogicalType::Text;
+            let widens = typed == TypedBy::Values && builder.columns[i].logical != LogicalType::Text;
             builder.refuse(i, if widens { Unfit::NeedsText } else { unfit });
         }
     }
     Ok(builder.end_row(bytes))
 }
 
-fn push(column: &mut ColumnBuilder, value: ValueRef, typed: Typed) -> Result<(), Unfit> {
-    let converts = typed == Typed::ByJob;
+fn push(column: &mut ColumnBuilder, value: ValueRef, typed: TypedBy) -> Result<(), Unfit> {
+    let converts = typed == TypedBy::Job;
     match (value, &column.logical, &mut column.values) {
         (ValueRef::Null, ..) => column.push_null(),
         (ValueRef::Integer(value), LogicalType::Int64, Values::I64(values)) => values.push(value),
@@ -154,14 +154,14 @@ fn push(column: &mut ColumnBuilder, value: ValueRef, typed: Typed) -> Result<(),
         (_, LogicalType::Bytes, _) if !converts => return Err(Unfit::Value("a value that is not a blob".into())),
         (ValueRef::Integer(_), LogicalType::Float64, _)
         | (ValueRef::Text(_), LogicalType::Int64 | LogicalType::Float64 | LogicalType::Numeric, _)
-            if typed == Typed::ByValues =>
+            if typed == TypedBy::Values =>
         {
             return Err(Unfit::NeedsText);
         }
         (ValueRef::Integer(value), ..) => column.push_text(&value.to_string())?,
         (ValueRef::Real(value), ..) => column.push_text(&Value::Float64(value).to_string())?,
         (ValueRef::Text(bytes) | ValueRef::Blob(bytes), ..) => match (str::from_utf8(bytes), value) {
-            (Ok(text), _) if typed == Typed::ByValues && !types::is_usual_spelling(&column.logical, text) => {
+            (Ok(text), _) if typed == TypedBy::Values && !types::is_usual_spelling(&column.logical, text) => {
                 return Err(Unfit::NeedsText);
             }
             (Ok(text), ValueRef::Text(_)) => column.push_text(text)?,

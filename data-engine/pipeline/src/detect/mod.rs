@@ -29,7 +29,7 @@ enum Destination {
     /// A load: all are stored, and go to any target that loads early.
     Layer(Feed),
     /// A diff: those not known to be unchanged wait until the comparison says which to store.
-    Spool(KnownRows, Spool),
+    Spool(KnownRows, Box<Spool>),
 }
 
 pub struct Detector {
@@ -65,7 +65,7 @@ impl Detector {
             Some(base) => {
                 let (_lane, run) = (run.memory.lane().await, run.clone());
                 let known = blocking(move || KnownRows::load(&base, &run.memory)).await?;
-                Destination::Spool(known, Spool::new(draft, scratch)?)
+                Destination::Spool(known, Spool::new(draft, scratch)?.into())
             }
         };
         Ok(Arc::new(Self {
