@@ -13,7 +13,7 @@ use crate::schema::arrow_field;
 use crate::{Error, ErrorKind, LogicalType, Result, Schema, Value, parse};
 
 /// A batch ends at this many rows or bytes, so that it stays in the processor's cache.
-pub const BATCH_ROWS: usize = 4096;
+pub const BATCH_ROWS: usize = 1024;
 pub const BATCH_BYTES: usize = 2 << 20;
 
 /// Why a value cannot go into its column.

@@ -8,7 +8,8 @@ use bytes::Bytes;
 use dice_core::{
     BatchStream, Changes, DataFile, Error, ErrorKind, RecordBatch, Result, RowIds, Schema, Segment, blocking,
 };
-use dice_parquet::FileWriter;
+use dice_parquet::{FileWriter, WrittenFile};
+use tokio::task::JoinHandle;
 use uuid::Uuid;
 
 use crate::index::{Entry, Run};
@@ -33,6 +34,8 @@ struct Shared {
     files: Mutex<Vec<DataFile>>,
     /// Every object written, to be removed if the commit is given up.
     written: Mutex<Vec<String>>,
+    /// Each write holds this shared, so that giving up can wait for those under way.
+    writing: tokio::sync::RwLock<()>,
 }
 
 /// What a commit does, beyond the files that its [`PartWriter`]s wrote.
@@ -74,6 +77,7 @@ impl Draft {
             base,
             files: Mutex::default(),
             written: Mutex::default(),
+            writing: Default::default(),
         }))
     }
 
@@ -98,7 +102,7 @@ impl Draft {
 
     /// A writer of data files. Any number may work at once.
     pub fn part(&self) -> PartWriter {
-        PartWriter { draft: self.clone(), file: FileWriter::new(self.schema()), rows: RowIds::default() }
+        PartWriter { draft: self.clone(), file: FileWriter::new(self.schema()), rows: RowIds::default(), storing: None }
     }
 
     /// The rows that finished parts hold.
@@ -119,6 +123,7 @@ impl Draft {
 
     pub(crate) async fn put(&self, extension: &str, bytes: Bytes) -> Result<Segment> {
         let path = format!("{}-{}.{extension}", self.0.claim.writer().epoch, Uuid::new_v4().simple());
+        let _writing = self.0.writing.read().await;
         self.0.written.lock().unwrap().push(path.clone());
         self.folder().put_segment(path, bytes).await
     }
@@ -197,6 +202,7 @@ impl Draft {
 
     /// Removes what was written, unless it was committed. A file that cannot be removed does no harm.
     pub async fn discard(&self) {
+        let _idle = self.0.writing.write().await;
         let written = std::mem::take(&mut *self.0.written.lock().unwrap());
         for path in written {
             let _ = self.folder().delete(&path).await;
@@ -209,6 +215,7 @@ pub struct PartWriter {
     draft: Draft,
     file: FileWriter,
     rows: RowIds,
+    storing: Option<JoinHandle<Result<()>>>,
 }
 
 impl PartWriter {
@@ -217,22 +224,31 @@ impl PartWriter {
         assert!(ids.len() == batch.num_rows() as u64 && (ids.is_empty() || self.rows.max() < ids.min()));
         self.file.write(batch)?;
         self.rows.add(ids);
-        if self.file.is_full() { self.flush().await } else { Ok(()) }
+        if self.file.is_full() { self.end_file().await } else { Ok(()) }
     }
 
-    /// Stores the file in progress.
-    pub async fn flush(&mut self) -> Result<()> {
+    /// Ends the file in progress, which is stored while the caller carries on.
+    pub async fn end_file(&mut self) -> Result<()> {
+        if let Some(previous) = self.storing.take() {
+            previous.await??;
+        }
         if self.rows.is_empty() {
             return Ok(());
         }
-        let written = std::mem::replace(&mut self.file, FileWriter::new(self.draft.schema())).finish()?;
-        let file = DataFile {
-            segment: self.draft.put("parquet", written.bytes).await?,
-            rows: std::mem::take(&mut self.rows),
-            row_bytes: written.row_bytes,
-            has_special: written.has_special,
-        };
-        self.draft.0.files.lock().unwrap().push(file);
+        let WrittenFile { bytes, row_bytes, has_special } =
+            std::mem::replace(&mut self.file, FileWriter::new(self.draft.schema())).finish()?;
+        let (draft, rows) = (self.draft.clone(), std::mem::take(&mut self.rows));
+        self.storing = Some(tokio::spawn(async move {
+            let file = DataFile { segment: draft.put("parquet", bytes).await?, rows, row_bytes, has_special };
+            draft.0.files.lock().unwrap().push(file);
+            Ok(())
+        }));
         Ok(())
+    }
+
+    /// Returns once every row is stored.
+    pub async fn finish(mut self) -> Result<()> {
+        self.end_file().await?;
+        self.end_file().await
     }
 }

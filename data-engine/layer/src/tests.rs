@@ -140,7 +140,7 @@ impl Fixture {
             batch(draft.schema(), &new.iter().map(|(k, v)| vec![k.to_string(), v.to_string()]).collect::<Vec<_>>());
         let mut part = draft.part();
         part.write(&batch, &ids.clone().into()).await.unwrap();
-        part.flush().await.unwrap();
+        part.finish().await.unwrap();
         let mut entries: Vec<_> = draft.hasher().hash(&batch).collect();
         entries.iter_mut().zip(ids).for_each(|(entry, id)| entry.set_id(id));
         entries.sort();

@@ -94,8 +94,8 @@ impl FileWriter {
             .set_dictionary_enabled(false)
             .set_statistics_enabled(EnabledStatistics::Chunk)
             .set_max_row_group_row_count(None)
-            .set_write_batch_size(dice_core::BATCH_ROWS)
-            .set_data_page_row_count_limit(8 * dice_core::BATCH_ROWS)
+            .set_write_batch_size(2 * dice_core::BATCH_ROWS)
+            .set_data_page_row_count_limit(1 << 15)
             // Each column buffers a page, so wide tables get small ones.
             .set_data_page_size_limit(((8 << 20) / self.schema.columns.len()).clamp(8 << 10, 512 << 10));
         for (i, (column, cells)) in self.schema.columns.iter().zip(self.schema.cells(sample)).enumerate() {

@@ -15,7 +15,9 @@ use crate::folder::{Part, Staging};
 /// Once there are this many small files, a delivery folds them into one.
 const MAX_SMALL_FILES: usize = 16;
 const SMALL_FILE_BYTES: u64 = 1 << 20;
-const FILES_AT_ONCE: usize = 2;
+/// A copy holds one file in memory, and a rewrite three.
+const COPIES_AT_ONCE: usize = 5;
+const REWRITES_AT_ONCE: usize = 2;
 
 enum Work {
     /// A layer file that is already what the target needs.
@@ -36,7 +38,8 @@ pub async fn write(
         AbortOnDropHandle::new(tokio::spawn(stager.run(work)))
     };
     let mut receipt = Receipt::default();
-    let mut tasks = stream::iter(work).map(start).buffer_unordered(FILES_AT_ONCE);
+    let at_once = if work.iter().all(|work| matches!(work, Work::Copy(_))) { COPIES_AT_ONCE } else { REWRITES_AT_ONCE };
+    let mut tasks = stream::iter(work).map(start).buffer_unordered(at_once);
     while let Some(done) = tasks.next().await {
         let (written, changed) = done??;
         parts.extend(written);

@@ -166,7 +166,7 @@ impl SourceDialect for Postgres {
         Ok(bound)
     }
 
-    /// Someone who waits for an exclusive lock would make this session wait for the first one for ever.
+    /// Someone who waits for an exclusive lock would make this connection wait for the first one for ever.
     async fn join(&self, session: &mut Session, relation: &Relation, snapshot: &str) -> Result<()> {
         let lock = format!("SET LOCAL lock_timeout = '200ms'; SELECT FROM {} LIMIT 0", relation.from);
         let snapshot = snapshot.replace('\'', "''");

@@ -111,14 +111,15 @@ impl Detector {
             let (batch, ids) = rows?;
             part.write(&batch, &ids).await?;
         }
-        part.flush().await
+        part.finish().await
     }
 
     async fn read_splits(self: Arc<Self>) -> Result<()> {
+        let mut part = self.draft.part();
         while let Some(split) = self.snapshot.splits().get(self.next_split.fetch_add(1, Ordering::Relaxed)) {
             let _lane = self.run.memory.lane().await;
             let mut batches = self.snapshot.read(split).await?;
-            let (mut part, mut entries) = (self.draft.part(), Vec::new());
+            let mut entries = Vec::new();
             while let Some(batch) = batches.try_next().await? {
                 refuse_null_keys(self.draft.schema(), &batch)?;
                 refuse_large_row(self.draft.schema(), &batch, self.run.memory.max_row_bytes)?;
@@ -141,9 +142,9 @@ impl Detector {
             }
             drop(batches);
             self.sorter.add(&mut entries, &self.run.memory)?;
-            part.flush().await?;
+            part.end_file().await?;
         }
-        Ok(())
+        part.finish().await
     }
 
     /// Walks the sorted entries beside the earlier index, and writes the new index run. The inner error
