@@ -15,6 +15,19 @@ pub struct Connection {
     pub url: Template,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub password: Option<Template>,
+    /// The only schemas that jobs may read and write. A target's default is the first. Empty allows all.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub schemas: Vec<String>,
+}
+
+impl Connection {
+    /// Reads and validates one connection's JSON, without I/O.
+    pub fn parse(text: &str) -> Result<Self, Problems> {
+        let document = Document::parse(text, &Variables::new())?;
+        let connection: Self = deserialize(document.value()).map_err(|fault| document.locate(vec![fault]))?;
+        document.refuse(validate::connection(&connection))?;
+        Ok(connection)
+    }
 }
 
 /// Connections by name.
@@ -28,8 +41,7 @@ impl Connections {
         let all: BTreeMap<String, Connection> =
             deserialize(document.value()).map_err(|fault| document.locate(vec![fault]))?;
         let faults = all.iter().flat_map(|(name, connection)| {
-            let found = validate::location(&connection.kind, &connection.url, connection.password.as_ref());
-            found.into_iter().map(move |fault| fault.under(&[name]))
+            validate::connection(connection).into_iter().map(move |fault| fault.under(&[name]))
         });
         document.refuse(faults.collect())?;
         Ok(Self(all))
@@ -38,8 +50,7 @@ impl Connections {
     /// Gives each source and target of `job` that names a connection the connection's URL and password.
     /// They keep the connection's name, which tells where their relative paths start.
     pub fn apply(&self, job: &mut Job) -> Result<(), String> {
-        self.fill(job.source.kind(), job.source.access())?;
-        job.targets.iter_mut().try_for_each(|target| self.fill(target.kind(), target.access()))
+        job.endpoints().into_iter().try_for_each(|(_, kind, access)| self.fill(kind, access))
     }
 
     fn fill(&self, kind: &str, access: Access) -> Result<(), String> {
@@ -59,6 +70,14 @@ impl Connections {
         });
         if let Some(password) = access.password {
             password.clone_from(&connection.password);
+        }
+        if let Some(schemas) = access.schemas {
+            schemas.clone_from(&connection.schemas);
+        }
+        if let Some((schema, first)) = access.schema.zip(connection.schemas.first())
+            && !connection.schemas.contains(schema.get_or_insert_with(|| first.clone()))
+        {
+            return Err(format!("connection `{name}` allows only the schemas {}", connection.schemas.join(", ")));
         }
         Ok(())
     }

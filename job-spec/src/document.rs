@@ -208,7 +208,10 @@ fn reword(message: &str) -> String {
         Some((_, wanted)) if wanted.contains("struct ") || wanted.contains("enum ") => "expected an object".into(),
         Some((_, wanted)) => {
             let wanted = wanted.replace("a sequence", "a list").replace("a map", "an object");
-            format!("expected {}", wanted.replace("a nonzero u8", "a number from 1 to 255"))
+            format!(
+                "expected {}",
+                wanted.replace("a nonzero u8", "a number from 1 to 255").replace("u8", "a number up to 255")
+            )
         }
         None => message.replace("missing field", "missing key"),
     }

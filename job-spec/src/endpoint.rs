@@ -1,5 +1,7 @@
 //! Sources and targets, as a job describes them.
 
+use std::num::NonZeroU8;
+
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -20,6 +22,9 @@ macro_rules! tagged {
         }
 
         impl $name {
+            /// The values that `type` can have.
+            pub const KINDS: &[&str] = &[$($tag),*];
+
             /// The value of `type`.
             pub fn kind(&self) -> &'static str {
                 match self {
@@ -85,6 +90,9 @@ macro_rules! sql_source {
             /// The name of the table that `query` makes.
             #[serde(skip_serializing_if = "Option::is_none")]
             pub table: Option<String>,
+            /// The schemas to which the connection confines the source.
+            #[serde(skip)]
+            pub(crate) schemas: Vec<String>,
         }
 
         impl $name {
@@ -94,6 +102,7 @@ macro_rules! sql_source {
                     exclude: self.exclude.clone(),
                     query: self.query.clone(),
                     table: self.table.clone(),
+                    schemas: self.schemas.clone(),
                 }
             }
         }
@@ -148,7 +157,7 @@ sql_source! {
         pub password: Option<Template>,
         /// The most connections to open. Default: 4.
         #[serde(skip_serializing_if = "Option::is_none")]
-        pub max_connections: Option<std::num::NonZeroU8>,
+        pub max_connections: Option<NonZeroU8>,
         /// Reads a table even though row security hides some of its rows. A row that becomes hidden then
         /// counts as deleted.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -179,7 +188,7 @@ target! {
         pub schema: Option<String>,
         /// The most connections to open. Default: 4.
         #[serde(skip_serializing_if = "Option::is_none")]
-        pub max_connections: Option<std::num::NonZeroU8>,
+        pub max_connections: Option<NonZeroU8>,
     }
 }
 
@@ -228,6 +237,8 @@ pub struct TableSelection {
     pub exclude: Vec<String>,
     pub query: Option<String>,
     pub table: Option<String>,
+    /// Unless this is empty, tables of other schemas are treated as if they did not exist.
+    pub schemas: Vec<String>,
 }
 
 /// The settings that every target has.
@@ -243,11 +254,16 @@ pub(crate) struct Access<'a> {
     pub connection: &'a mut Option<String>,
     pub password: Option<&'a mut Option<Template>>,
     pub path: Option<&'a mut Option<String>>,
+    pub max_connections: Option<&'a mut Option<NonZeroU8>>,
+    /// The schemas that a source may read.
+    pub schemas: Option<&'a mut Vec<String>>,
+    /// The schema that a target writes to.
+    pub schema: Option<&'a mut Option<String>>,
 }
 
 impl<'a> Access<'a> {
     fn new(url: &'a mut Option<Template>, connection: &'a mut Option<String>) -> Self {
-        Self { url, connection, password: None, path: None }
+        Self { url, connection, password: None, path: None, max_connections: None, schemas: None, schema: None }
     }
 }
 
@@ -261,9 +277,12 @@ impl SourceConfig {
 
     pub(crate) fn access(&mut self) -> Access<'_> {
         match self {
-            Self::Postgres(s) => {
-                Access { password: Some(&mut s.password), ..Access::new(&mut s.url, &mut s.connection) }
-            }
+            Self::Postgres(s) => Access {
+                password: Some(&mut s.password),
+                max_connections: Some(&mut s.max_connections),
+                schemas: Some(&mut s.schemas),
+                ..Access::new(&mut s.url, &mut s.connection)
+            },
             Self::Sqlite(s) => Access::new(&mut s.url, &mut s.connection),
         }
     }
@@ -280,9 +299,12 @@ impl TargetConfig {
 
     pub(crate) fn access(&mut self) -> Access<'_> {
         match self {
-            Self::Postgres(t) => {
-                Access { password: Some(&mut t.password), ..Access::new(&mut t.url, &mut t.connection) }
-            }
+            Self::Postgres(t) => Access {
+                password: Some(&mut t.password),
+                max_connections: Some(&mut t.max_connections),
+                schema: Some(&mut t.schema),
+                ..Access::new(&mut t.url, &mut t.connection)
+            },
             Self::Sqlite(t) => Access::new(&mut t.url, &mut t.connection),
             Self::Files(t) => Access { path: Some(&mut t.path), ..Access::new(&mut t.url, &mut t.connection) },
         }

@@ -5,7 +5,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::document::{Document, deserialize};
-use crate::{Problems, SourceConfig, TableSettings, TargetConfig, Variables, glob_matches, is_glob, validate};
+use crate::{
+    Problems, Schedule, SourceConfig, Span, TableSettings, TargetConfig, Variables, glob_matches, is_glob, validate,
+};
 
 /// One source, and the targets that are kept up to date from it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -33,6 +35,15 @@ pub struct Job {
     pub overrides: IndexMap<String, TableSettings>,
     /// Where the rows go. Each target has its own position, so one that is down holds up no other.
     pub targets: Vec<TargetConfig>,
+    /// When a server runs the job. Default: only when it is triggered.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub schedule: Option<Schedule>,
+    /// How often a server tries a run again after a transient error or a lost worker. Default: 3.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retries: Option<u8>,
+    /// How long a server lets one attempt at a run take. Default: `"1d"`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<Span>,
 }
 
 impl Job {
@@ -51,6 +62,14 @@ impl Job {
         let mut job: Self = deserialize(value).map_err(|fault| document.locate(vec![fault]))?;
         document.refuse(validate::job(&mut job))?;
         Ok(job)
+    }
+
+    pub fn retries(&self) -> u8 {
+        self.retries.unwrap_or(3)
+    }
+
+    pub fn timeout(&self) -> Span {
+        self.timeout.unwrap_or(Span::seconds(24 * 3600))
     }
 
     /// The settings of a table that goes by any of `names`, such as `orders` and `public.orders`.

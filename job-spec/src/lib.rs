@@ -6,8 +6,11 @@ mod endpoint;
 mod job;
 mod logical_type;
 mod problem;
+mod reach;
 mod reference;
+mod schedule;
 mod settings;
+mod span;
 mod template;
 mod validate;
 
@@ -17,9 +20,13 @@ pub use endpoint::*;
 pub use job::Job;
 pub use logical_type::LogicalType;
 pub use problem::{Problem, Problems, nearest};
+pub use reach::{ConnectionUse, DEFAULT_MAX_CONNECTIONS, Reach};
 pub use reference::{json_schema, reference_page};
+pub use schedule::{Calendar, Schedule, time_zone};
 pub use settings::{ChangeDetection, MaxDeletes, OutOfRange, TableSettings, glob_matches, is_glob};
+pub use span::Span;
 pub use template::{Piece, Template, redact, replace_password};
+pub use validate::{NAME_RULE, is_name};
 
 #[cfg(test)]
 mod tests;

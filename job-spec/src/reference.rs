@@ -20,6 +20,7 @@ pub fn reference_page() -> String {
          -p dice-job-spec -->\n\nEvery key of a job file. [Jobs](jobs.md) explains secrets, variables and connections.\n",
     );
     section(&mut page, "Job", &schema, definitions);
+    section(&mut page, "Schedule", &definitions["Schedule"], definitions);
     section(&mut page, "Table settings", &definitions["TableSettings"], definitions);
     for (role, name) in [("Source", "SourceConfig"), ("Target", "TargetConfig")] {
         for variant in items(&definitions[name]["oneOf"]) {

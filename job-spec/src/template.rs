@@ -42,6 +42,11 @@ impl Template {
         Ok(pieces)
     }
 
+    /// The text with its references unresolved. It may hold a literal password.
+    pub fn as_written(&self) -> &str {
+        &self.0
+    }
+
     /// The text, if it holds no reference.
     pub(crate) fn literal(&self) -> Option<&str> {
         (!self.0.contains("${")).then_some(&self.0)
@@ -62,7 +67,7 @@ impl fmt::Debug for Template {
 static PASSWORD: LazyLock<Regex> = LazyLock::new(|| {
     let places = [
         r#"([?&]password=)((?:[^&"\\\n]|\\.)*)()"#,
-        r#"(://[^:/\s"]*:)((?:[^"?\\]|\\.)*|(?:[^"\\]|\\.)*?)(@)"#,
+        r#"(://(?:\$\{[^}"]*\}|[^:/\s"{])*:)((?:[^"?\\]|\\.)*|(?:[^"\\]|\\.)*?)(@)"#,
         r#"(password\s*=\s*)('[^']*'|[^&\s"]*)()"#,
         r#"("pas[a-z_]*"\s*:\s*")((?:[^"\\]|\\.)*)()"#,
     ];
@@ -73,7 +78,7 @@ static PASSWORD: LazyLock<Regex> = LazyLock::new(|| {
 pub fn replace_password<'a>(text: &'a str, substitute: &str) -> Cow<'a, str> {
     PASSWORD.replace_all(text, |found: &Captures| {
         let parts: Vec<&str> = found.iter().skip(1).flatten().map(|part| part.as_str()).collect();
-        let is_reference = parts[1].starts_with("${") && parts[1].ends_with('}');
+        let is_reference = parts[1].starts_with("${") && parts[1].find('}') == Some(parts[1].len() - 1);
         format!("{}{}{}", parts[0], if is_reference { parts[1] } else { substitute }, parts[2])
     })
 }
@@ -99,6 +104,9 @@ mod tests {
             (r#"{"pasword": "s3\"cret", "a": 1}"#, r#"{"pasword": "***", "a": 1}"#),
             ("postgres://ann:${env:PW}@db:5432/shop", "postgres://ann:${env:PW}@db:5432/shop"),
             ("postgres://ann@db:5432/shop", "postgres://ann@db:5432/shop"),
+            ("postgres://${env:U}:${env:PW}@db/shop", "postgres://${env:U}:${env:PW}@db/shop"),
+            ("postgres://${env:U}:s3cret@db/shop", "postgres://${env:U}:***@db/shop"),
+            ("postgres://${env:U}@db/shop", "postgres://${env:U}@db/shop"),
         ] {
             assert_eq!(redact(text), shown);
         }

@@ -36,6 +36,19 @@ fn each_mistake_is_reported_at_its_line_without_the_password() {
         ("\"shop\",", "\"../shop\",", 2, "up to 100 letters"),
         ("\"name\": \"shop\",", "", 1, "missing key `name`"),
         ("\"tables\": [\"*\"]", "\"query\": \"SELECT 1\"", 5, "needs `table`"),
+        ("\"defaults\"", r#""schedule": {"cron": "0 0 6 * * *"}, "defaults""#, 6, "expected five fields"),
+        ("\"defaults\"", r#""schedule": {"cron": "61 * * * *"}, "defaults""#, 6, "not a cron expression"),
+        ("\"defaults\"", r#""schedule": {"cron": "0 0 30 2 *"}, "defaults""#, 6, "no such day"),
+        (
+            "\"defaults\"",
+            r#""schedule": {"cron": "@daily", "timezone": "europe/berlin"}, "defaults""#,
+            6,
+            "`Europe/Berlin`?",
+        ),
+        ("\"defaults\"", r#""schedule": {"cron": "@daily", "every": "1h"}, "defaults""#, 6, "give one of"),
+        ("\"defaults\"", r#""schedule": {"every": "15M"}, "defaults""#, 6, "expected whole seconds"),
+        ("\"defaults\"", r#""schedule": {"every": "0s"}, "defaults""#, 6, "expected whole seconds"),
+        ("\"defaults\"", r#""schedule": {"after": ["shop"]}, "defaults""#, 6, "a cycle"),
         ("db/shop\"", "db/shop", 5, "not valid JSON"),
         ("canary@", "canary\\q@", 4, "not valid JSON"),
     ] {
@@ -85,6 +98,20 @@ fn a_connection_supplies_the_url() {
     assert_eq!(using("lake").unwrap(), "/data/shop");
     assert!(using("lakes").unwrap_err().contains("did you mean `lake`"));
     assert!(using("erp").unwrap_err().contains("has type `sqlite`"));
+}
+
+#[test]
+fn reach_finds_passwords_paths_and_privileges() {
+    let reach = parse(JOB).unwrap().reach();
+    assert_eq!(reach.passwords, [r#"source.url holds a password; write "postgres://ann:${env:DB_PASSWORD}@db/shop""#]);
+    assert_eq!(reach.privileged, ["source.url", "targets.0.url"]);
+    assert_eq!((reach.relative, reach.raw_sql), (vec!["targets.0.url".to_owned()], false));
+
+    let login = |login: &str| parse(&JOB.replace(":canary@db/shop\"", login)).unwrap().reach();
+    assert_eq!(login(r#"@db/shop", "password": "x${env:A}""#).passwords.len(), 1);
+    assert!(login(r#"@db/shop", "password": "${env:A}""#).passwords.is_empty());
+    assert_eq!(login(r#"@db/shop?sslrootcert=ca.crt", "password": "${file:pw}""#).relative.len(), 3);
+    assert!(parse(&JOB.replace("\"max_deletes\"", "\"where\"")).unwrap().reach().raw_sql);
 }
 
 #[test]

@@ -4,13 +4,21 @@ use std::path::{Component, Path};
 
 use crate::document::Fault;
 use crate::endpoint::Access;
-use crate::{Job, LogicalType, TableSelection, TableSettings, Template, is_glob};
+use crate::{
+    Calendar, Connection, Job, LogicalType, Schedule, SourceConfig, TableSelection, TableSettings, TargetConfig,
+    Template, is_glob, time_zone,
+};
+
+pub const NAME_RULE: &str = "use up to 100 letters, digits, `-`, `_` and `.`, starting with a letter or digit";
+const MAX_TARGETS: usize = 100;
 
 pub(crate) fn job(job: &mut Job) -> Vec<Fault> {
     let mut faults = Vec::new();
     let mut add = |parent: &[&str], found: Vec<Fault>| faults.extend(found.into_iter().map(|f| f.under(parent)));
     add(&["name"], name(&job.name));
     add(&["team"], job.team.as_deref().map(name).unwrap_or_default());
+    add(&["labels"], labels(job));
+    add(&["schedule"], job.schedule.as_ref().map(|given| schedule(given, &job.name)).unwrap_or_default());
     add(&["source"], access(job.source.kind(), job.source.access()));
     add(&["source"], selection(&job.source.selection()));
     add(&["defaults"], job.defaults.as_ref().map(|defaults| settings(defaults, true)).unwrap_or_default());
@@ -18,6 +26,9 @@ pub(crate) fn job(job: &mut Job) -> Vec<Fault> {
         add(&["overrides", pattern], settings(specific, is_glob(pattern)));
     }
     add(&["targets"], require(!job.targets.is_empty(), &[], "a job needs at least one target"));
+    if job.targets.len() > MAX_TARGETS {
+        return vec![Fault::new(&["targets"], format!("a job may have up to {MAX_TARGETS} targets"))];
+    }
     let names = job.target_names();
     for i in 0..job.targets.len() {
         let parent = ["targets", &i.to_string()];
@@ -33,11 +44,41 @@ fn require(holds: bool, path: &[&str], message: &str) -> Vec<Fault> {
     if holds { Vec::new() } else { vec![Fault::new(path, message)] }
 }
 
-fn name(name: &str) -> Vec<Fault> {
-    let valid = name.len() <= 100
+/// Whether text can name a job, a team or a connection.
+pub fn is_name(name: &str) -> bool {
+    name.len() <= 100
         && name.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
-    require(valid, &[], "use up to 100 letters, digits, `-`, `_` and `.`, starting with a letter or digit")
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+}
+
+fn name(name: &str) -> Vec<Fault> {
+    require(is_name(name), &[], NAME_RULE)
+}
+
+fn labels(job: &Job) -> Vec<Fault> {
+    let bytes: usize = job.labels.iter().map(|(key, value)| key.len() + value.len()).sum();
+    require(job.labels.len() <= 64 && bytes <= 4096, &[], "a job may have up to 64 labels, of 4 KiB together")
+}
+
+fn schedule(schedule: &Schedule, job: &str) -> Vec<Fault> {
+    let Schedule { cron, timezone, every, after } = schedule;
+    let given = [cron.is_some(), every.is_some(), !after.is_empty()].into_iter().filter(|given| *given).count();
+    let calendar = match (cron, time_zone(timezone.as_deref())) {
+        (_, Err(why)) => Some(Fault::new(&["timezone"], why)),
+        (Some(cron), Ok(zone)) => Calendar::checked(cron, zone).err().map(|why| Fault::new(&["cron"], why)),
+        (None, _) => None,
+    };
+    [
+        require(given == 1, &[], "give one of `cron`, `every` and `after`"),
+        require(timezone.is_none() || cron.is_some(), &["timezone"], "goes with `cron`"),
+        require(after.len() <= 50, &["after"], "may name up to 50 jobs"),
+        require(after.iter().all(|name| is_name(name)), &["after"], "must be a list of jobs' names"),
+        require(after.iter().all(|name| name != job), &["after"], "a job cannot run after itself: that is a cycle"),
+    ]
+    .into_iter()
+    .flatten()
+    .chain(calendar)
+    .collect()
 }
 
 fn access(kind: &str, access: Access) -> Vec<Fault> {
@@ -56,7 +97,26 @@ fn access(kind: &str, access: Access) -> Vec<Fault> {
     faults
 }
 
-pub(crate) fn location(kind: &str, url: &Template, password: Option<&Template>) -> Vec<Fault> {
+pub(crate) fn connection(connection: &Connection) -> Vec<Fault> {
+    let Connection { kind, url, password, schemas } = connection;
+    let mut kinds = SourceConfig::KINDS.iter().chain(TargetConfig::KINDS).copied().collect::<Vec<_>>();
+    if !kinds.contains(&kind.as_str()) {
+        kinds.sort();
+        kinds.dedup();
+        return vec![Fault::new(&["type"], format!("expected one of {}", kinds.join(", ")))];
+    }
+    let is_server = !matches!(kind.as_str(), "sqlite" | "files");
+    [
+        location(kind, url, password.as_ref()),
+        require(is_server || schemas.is_empty(), &["schemas"], "this type has no schemas"),
+        require(is_server || password.is_none(), &["password"], "this type takes no password"),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
+}
+
+fn location(kind: &str, url: &Template, password: Option<&Template>) -> Vec<Fault> {
     let templates = [("url", Some(url)), ("password", password)];
     let broken = |(key, template): (&str, Option<&Template>)| Some(Fault::new(&[key], template?.pieces().err()?));
     let mut faults: Vec<_> = templates.into_iter().filter_map(broken).collect();
@@ -75,7 +135,7 @@ pub(crate) fn location(kind: &str, url: &Template, password: Option<&Template>) 
 }
 
 fn selection(selection: &TableSelection) -> Vec<Fault> {
-    let TableSelection { tables, exclude, query, table } = selection;
+    let TableSelection { tables, exclude, query, table, .. } = selection;
     let has_text = |text: &String| !text.trim().is_empty();
     let lists = tables.is_some() || !exclude.is_empty();
     [

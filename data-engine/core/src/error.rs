@@ -1,11 +1,11 @@
 use std::fmt::{self, Display};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What a caller should do about an error. Connectors choose it from codes, never from text.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ErrorKind {
     /// The job or the command is wrong.
@@ -34,12 +34,15 @@ pub enum ErrorKind {
 }
 
 /// What went wrong, where, and what to do about it.
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Error {
     pub kind: ErrorKind,
     pub message: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub remedy: Option<String>,
+    /// Names exactly the deletes for which a table is held, so that an approval can cover those alone.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hold: Option<String>,
     /// A column that the source can deliver without loss if it is asked to read it as text.
     #[serde(skip)]
     pub needs_text: Option<String>,
@@ -47,7 +50,7 @@ pub struct Error {
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self { kind, message: message.to_string(), remedy: None, needs_text: None }
+        Self { kind, message: message.to_string(), remedy: None, hold: None, needs_text: None }
     }
 
     pub fn config(message: impl Display) -> Self {

@@ -5,13 +5,14 @@ use futures::{StreamExt, TryStreamExt, stream};
 use uuid::Uuid;
 
 use crate::store::Folder;
-use crate::{JobLayer, Table};
+use crate::{JobLayer, Lease, Table};
 
 /// The right to write a job's layer, until a newer claim is made.
 #[derive(Clone)]
 pub struct Claim {
     epochs: Folder,
     writer: Writer,
+    lease: Lease,
 }
 
 impl Claim {
@@ -20,11 +21,12 @@ impl Claim {
         let (older, previous) = loop {
             let older = epochs.list().await?;
             let previous = newest(&older);
+            (job.lease)()?;
             if epochs.create(&format!("{}.claimed", previous + 1), &Uuid::new_v4()).await? {
                 break (older, previous);
             }
         };
-        let claim = Self { epochs, writer: Writer { layer, epoch: previous + 1 } };
+        let claim = Self { epochs, writer: Writer { layer, epoch: previous + 1 }, lease: job.lease.clone() };
 
         // A writer that never released may be stalled between its last check and its commit. Taking the
         // next commit number of every table makes that commit fail.
@@ -57,10 +59,10 @@ impl Claim {
         self.writer
     }
 
-    /// Fails if a newer claim has been made.
+    /// Fails if a newer claim has been made, or the lease has ended.
     pub async fn check(&self) -> Result<()> {
         if newest(&self.epochs.list().await?) == self.writer.epoch {
-            return Ok(());
+            return (self.lease)();
         }
         Err(Error::new(ErrorKind::Superseded, "a newer run of this job has started, so this one stops"))
     }

@@ -8,20 +8,32 @@ use object_store::local::LocalFileSystem;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::store::{FORMAT, Folder};
+use crate::store::{FORMAT, Folder, json};
 use crate::{Claim, Table};
 
 const IDENTITY: &str = "layer.json";
+const TEAM: &str = "team";
 const TABLES: &str = "tables";
 
 /// The store that holds the state of any number of jobs.
 #[derive(Clone)]
-pub struct Layer(Folder);
+pub struct Layer {
+    folder: Folder,
+    lease: Lease,
+}
+
+/// Fails once this process may no longer write.
+pub type Lease = Arc<dyn Fn() -> Result<()> + Send + Sync>;
 
 impl Layer {
     /// The store must honour create-if-absent.
     pub fn new(store: Arc<dyn ObjectStore>) -> Self {
-        Self(Folder::new(store))
+        Self { folder: Folder::new(store), lease: Arc::new(|| Ok(())) }
+    }
+
+    /// Makes every claim, commit and delivery depend on a lease.
+    pub fn leased(self, lease: Lease) -> Self {
+        Self { lease, ..self }
     }
 
     /// A layer in a local folder, which is created if missing. Every write is synced to disk.
@@ -33,7 +45,7 @@ impl Layer {
     }
 
     pub fn job(&self, name: &str) -> JobLayer {
-        JobLayer { folder: self.0.child("jobs").child(name), name: name.to_owned() }
+        JobLayer { folder: self.folder.child("jobs").child(name), name: name.to_owned(), lease: self.lease.clone() }
     }
 }
 
@@ -41,6 +53,7 @@ impl Layer {
 #[derive(Clone)]
 pub struct JobLayer {
     pub(crate) folder: Folder,
+    pub(crate) lease: Lease,
     name: String,
 }
 
@@ -61,6 +74,15 @@ impl JobLayer {
             }
             found => Ok(found.map(|identity| identity.id)),
         }
+    }
+
+    /// The team that the job had when it last ran.
+    pub async fn team(&self) -> Result<Option<String>> {
+        self.folder.get(TEAM).await?.map_or(Ok(None), |bytes| self.folder.parse(TEAM, &bytes))
+    }
+
+    pub async fn set_team(&self, team: Option<&str>) -> Result<()> {
+        self.folder.put(TEAM, json(&team)).await
     }
 
     /// Becomes the job's one writer. Whoever was that before can no longer commit.

@@ -14,7 +14,7 @@ mod version;
 pub use draft::{Draft, Outcome, PartWriter};
 pub use epoch::Claim;
 pub use hash::RowHasher;
-pub use job::{JobLayer, Layer};
+pub use job::{JobLayer, Layer, Lease};
 pub use manifest::{Counts, Definition, Manifest, Operation};
 pub use table::Table;
 pub use version::TableVersion;

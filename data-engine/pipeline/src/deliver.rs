@@ -12,7 +12,9 @@ use uuid::Uuid;
 
 use crate::run::{ATTEMPTS, Run};
 use crate::survey::TableJob;
-use crate::{Pipeline, TargetAction, guard, naming};
+use crate::{Pipeline, TargetAction, Volume, guard, naming};
+
+pub type Delivered = (TargetAction, Volume, Receipt);
 
 /// A table's place in the layer, against which a target's marker is judged.
 #[derive(Clone, Copy)]
@@ -107,9 +109,13 @@ impl Pipeline {
         }
         let (limit, rows) = (table.settings.max_deletes.unwrap_or_default(), at.head.map_or(marker.rows, |h| h.rows));
         let deletes = marker.rows.saturating_sub(rows);
-        match self.options.allow_deletes || limit.admits(marker.rows, deletes, rows) {
+        let hold = fingerprint(&(&table.name, marker.commit_id, deletes));
+        match self.options.allow_deletes
+            || self.options.approvals.contains(&hold)
+            || limit.admits(marker.rows, deletes, rows)
+        {
             true => Ok(()),
-            false => Err(guard::held(deletes, marker.rows, limit)),
+            false => Err(guard::held(hold, deletes, marker.rows, limit)),
         }
     }
 }
@@ -138,7 +144,7 @@ impl Run {
         target: usize,
         head: &Manifest,
         is_current: bool,
-    ) -> Result<(TargetAction, Receipt)> {
+    ) -> Result<Delivered> {
         let (connector, log) = (&self.pipeline.targets[target], self.layer.table(&table.name));
         let shape = self.pipeline.target_table(table, target, &head.definition.schema)?;
         let (layer, source) = (Some(self.claim.writer().layer), &head.definition.source);
@@ -159,18 +165,20 @@ impl Run {
             let permit = async move { run.permit(&commit, &for_marker).await }.boxed();
             let delivery = Delivery { table: shape.clone(), found, writer: self.claim.writer(), permit };
             let size = |version: &dyn Version| version.files().iter().map(|f| f.rows.len() * f.row_bytes).sum();
-            let result = if let TargetAction::Merge { since } = action {
+            let (volume, result) = if let TargetAction::Merge { since } = action {
                 let from = log.manifest(since).await?.ok_or_else(|| Error::internal("a commit has vanished"))?;
                 let net = log.net(&from, head).await?;
                 let _memory = self.memory.delivery(size(&*net.from) + size(&*net.to)).await;
-                connector.merge(delivery, net).await
+                let mut volume = Volume::of(&*net.to, &net.changes.inserted.or(&net.changes.updated));
+                volume.rows += net.changes.deleted.len();
+                (volume, connector.merge(delivery, net).await)
             } else {
                 let version = log.version(head).await?;
                 let _memory = self.memory.delivery(size(&*version)).await;
-                connector.replace(delivery, version).await
+                (Volume::of(&*version, version.live()), connector.replace(delivery, version).await)
             };
             match result {
-                Ok(receipt) => return Ok((action, receipt)),
+                Ok(receipt) => return Ok((action, volume, receipt)),
                 Err(error) if attempt < ATTEMPTS && error.kind == ErrorKind::Conflict => {}
                 Err(error) if matches!(action, TargetAction::Merge { .. }) && error.kind == ErrorKind::Drift => {
                     drift = Some(error.message);
@@ -178,6 +186,6 @@ impl Run {
                 Err(error) => return Err(error),
             }
         }
-        Ok((TargetAction::None, Receipt::default()))
+        Ok((TargetAction::None, Volume::default(), Receipt::default()))
     }
 }

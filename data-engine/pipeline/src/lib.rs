@@ -23,7 +23,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use memory::{DEFAULT_MEMORY, MIN_MEMORY};
 pub use plan::{Plan, TablePlan, TargetPlan};
-pub use report::{Event, RunReport, Status, TableReport, TargetAction, TargetReport};
+pub use report::{Event, RunReport, Status, TableReport, TargetAction, TargetReport, Volume};
 
 /// A job with its connectors.
 pub struct Pipeline {
@@ -43,6 +43,10 @@ pub struct Options {
     pub full: bool,
     /// Approves the deletes for which a table was held.
     pub allow_deletes: bool,
+    /// Approves only these holds, each as an earlier run named it in [`dice_core::Error::hold`].
+    pub approvals: Vec<String>,
+    /// Refuses a layer that a job of the same name, and of another team, has written.
+    pub own_layer_only: bool,
     /// The memory budget in bytes.
     pub memory: usize,
     /// Where data goes that does not fit the budget. Its files have no name, and vanish with the process.
@@ -60,6 +64,8 @@ impl Default for Options {
             tables: Vec::new(),
             full: false,
             allow_deletes: false,
+            approvals: Vec::new(),
+            own_layer_only: false,
             memory: DEFAULT_MEMORY,
             scratch: std::env::temp_dir(),
             cancel: CancellationToken::new(),

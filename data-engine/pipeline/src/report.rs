@@ -1,9 +1,9 @@
-use dice_core::{Error, ErrorKind};
+use dice_core::{DataFile, Error, ErrorKind, RowIds, Version};
 use dice_layer::Counts;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// In rising order of what a whole takes from its parts.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Status {
     #[default]
@@ -24,7 +24,7 @@ impl Status {
     }
 }
 
-#[derive(Debug, Clone, Default, Serialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct RunReport {
     pub job: String,
     pub status: Status,
@@ -32,18 +32,20 @@ pub struct RunReport {
     /// What stopped the whole run, or kept it from reading the source.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<Error>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
     pub tables: Vec<TableReport>,
 }
 
-#[derive(Debug, Clone, Default, Serialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct TableReport {
     pub name: String,
     pub status: Status,
     /// The last commit that changed the table's rows, whether in this run or before.
     pub commit: Option<u64>,
     pub rows_read: u64,
+    /// The size of the values read.
+    pub bytes_read: u64,
     #[serde(flatten)]
     pub counts: Counts,
     pub rejected: u64,
@@ -57,7 +59,7 @@ pub struct TableReport {
     pub targets: Vec<TargetReport>,
 }
 
-#[derive(Debug, Clone, Default, Serialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct TargetReport {
     pub name: String,
     /// The table's name in this target.
@@ -65,14 +67,33 @@ pub struct TargetReport {
     pub status: Status,
     #[serde(flatten)]
     pub action: Option<TargetAction>,
+    #[serde(flatten)]
+    pub volume: Volume,
     /// The values that `out_of_range` changed.
     pub out_of_range: u64,
+    pub seconds: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<Error>,
 }
 
+/// How much a delivery moved.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Volume {
+    /// The rows written or deleted.
+    pub rows: u64,
+    /// The written rows' share of the layer's Parquet files.
+    pub bytes: u64,
+}
+
+impl Volume {
+    pub(crate) fn of(version: &dyn Version, rows: &RowIds) -> Self {
+        let share = |file: &DataFile| file.segment.bytes * file.rows.intersection_len(rows) / file.rows.len().max(1);
+        Self { rows: rows.len(), bytes: version.files().iter().map(share).sum() }
+    }
+}
+
 /// What brings a target's table up to date.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "action", rename_all = "snake_case")]
 pub enum TargetAction {
     None,

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
 
-use dice_core::{Error, ErrorKind, Result};
+use dice_core::{Error, ErrorKind, Result, Version};
 use dice_layer::{Claim, Counts, Draft, JobLayer, Manifest, Table};
 use futures::future::join_all;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -16,7 +16,7 @@ use crate::guard::Loss;
 use crate::intent::{Intent, same_key};
 use crate::memory::Memory;
 use crate::survey::TableJob;
-use crate::{Event, Pipeline, RunReport, Status, TableReport, TargetAction, TargetReport};
+use crate::{Event, Pipeline, RunReport, Status, TableReport, TargetAction, TargetReport, Volume};
 
 /// More than the connections, so that some tables read while others commit and deliver.
 pub const TABLES_AT_ONCE: usize = 16;
@@ -36,6 +36,7 @@ pub struct Run {
 struct Synced {
     head: Manifest,
     rows_read: u64,
+    bytes_read: u64,
     counts: Counts,
     load: Option<String>,
     early: EarlyLoads,
@@ -59,6 +60,9 @@ impl Pipeline {
         // Before the claim, so that a mistaken command does not stop a run that is under way.
         let mut survey = self.options.unless_cancelled(self.survey(&layer)).await?;
         (report.error, report.warnings) = (survey.source_error, survey.warnings);
+        if survey.changes_team {
+            layer.set_team(self.job.team.as_deref()).await?;
+        }
         let claim = layer.claim().await?;
         for (i, target) in self.targets.iter().enumerate() {
             if survey.tables.iter().any(|table| table.places[i].obstacle.is_none())
@@ -89,8 +93,9 @@ impl Run {
         let log = self.layer.table(&table.name);
         let mut report = TableReport { name: table.name.clone(), ..Default::default() };
         let (head, mut early) = match self.sync(&table, &log).await {
-            Ok(Synced { head, rows_read, counts, load, early }) => {
-                (report.rows_read, report.counts, report.load) = (rows_read, counts, load);
+            Ok(Synced { head, rows_read, bytes_read, counts, load, early }) => {
+                (report.rows_read, report.bytes_read, report.counts, report.load) =
+                    (rows_read, bytes_read, counts, load);
                 (Some(head), early)
             }
             Err(error) => {
@@ -105,24 +110,32 @@ impl Run {
         if let Some(head) = &head {
             (options.observer)(&table.name, Event::Delivering);
             report.commit = Some(head.last_change);
-            let (run, table, is_current) = (&self, &table, report.error.is_none());
+            let (run, table, log, is_current) = (&self, &table, &log, report.error.is_none());
             let deliveries = self.pipeline.job.target_names().into_iter().enumerate().map(|(i, name)| {
-                let early = early.take(i);
+                let (early, started) = (early.take(i), Instant::now());
                 async move {
                     let delivered = options.unless_cancelled(async {
                         match early.await {
-                            Some(receipt) => Ok((TargetAction::Create, receipt)),
+                            Some(receipt) => {
+                                let version = log.version(head).await?;
+                                Ok((TargetAction::Create, Volume::of(&*version, version.live()), receipt))
+                            }
                             None => run.deliver(table, i, head, is_current).await,
                         }
                     });
                     let mut report = TargetReport { name, table: table.places[i].table.clone(), ..Default::default() };
                     match delivered.await {
-                        Ok((action, receipt)) => {
-                            (report.action, report.out_of_range) = (Some(action), receipt.out_of_range)
+                        Ok((action, volume, receipt)) => {
+                            (report.action, report.volume, report.out_of_range) =
+                                (Some(action), volume, receipt.out_of_range)
                         }
                         Err(error) => report.error = Some(run.explain(error).await),
                     }
-                    TargetReport { status: Status::of(&report.error), ..report }
+                    TargetReport {
+                        status: Status::of(&report.error),
+                        seconds: started.elapsed().as_secs_f64(),
+                        ..report
+                    }
                 }
             });
             report.targets = join_all(deliveries).await;
@@ -195,18 +208,19 @@ impl Run {
 
         let detector = Detector::new(self, &table.name, draft, snapshot, feed).await?;
         let detected = detector.detect(earlier).await?;
+        let bytes_read = detector.bytes_read();
         let (rows_read, counts) = (detected.rows_read, Counts::from(&detected.outcome.changes));
         if let Some(head) = head {
             let limit = table.settings.max_deletes.unwrap_or_default();
-            Loss::new(&head, rows_read, detected.gone).check(log, limit, options.allow_deletes).await?;
+            Loss::new(&head, rows_read, detected.gone).check(&table.name, log, limit, options).await?;
             if load.is_none() && detected.outcome.changes.is_empty() {
-                return Ok(Synced { head, rows_read, counts, load, early });
+                return Ok(Synced { head, rows_read, bytes_read, counts, load, early });
             }
         }
         detector.store(&detected.outcome.changes).await?;
         drop(detector);
         let head = draft.commit(detected.outcome, rows_read).await?.manifest.clone();
         early.committed(&head);
-        Ok(Synced { head, rows_read, counts, load, early })
+        Ok(Synced { head, rows_read, bytes_read, counts, load, early })
     }
 }

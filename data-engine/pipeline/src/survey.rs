@@ -12,6 +12,8 @@ pub struct Survey {
     /// Why the source could not be listed. `tables` then has those that the layer knows.
     pub source_error: Option<Error>,
     pub warnings: Vec<String>,
+    /// Whether the layer has another team on record than the job's.
+    pub changes_team: bool,
 }
 
 /// One table of a run.
@@ -40,6 +42,12 @@ type Location = Result<Option<(String, String)>>;
 
 impl Pipeline {
     pub(crate) async fn survey(&self, layer: &JobLayer) -> Result<Survey> {
+        let changes_team = layer.team().await? != self.job.team;
+        // Its pending commits would be delivered to this job's targets.
+        if changes_team && self.options.own_layer_only && layer.id().await?.is_some() {
+            let error = Error::new(ErrorKind::Refused, "the layer holds another team's job of this name");
+            return Err(error.remedy("choose another name, or run the job once on this layer with `dice run`"));
+        }
         let (catalog, locations) =
             join(self.source.discover(), join_all(self.targets.iter().map(|t| t.locate()))).await;
         let mut tables = Vec::new();
@@ -86,7 +94,7 @@ impl Pipeline {
         }
         self.refuse_clashes(&mut tables);
         self.keep_requested(&mut tables, catalog.is_ok())?;
-        Ok(Survey { tables, source_error: catalog.err(), warnings })
+        Ok(Survey { tables, source_error: catalog.err(), warnings, changes_team })
     }
 
     fn table_job(&self, origin: &SourceTable, source: Result<String>, locations: &[Location]) -> TableJob {

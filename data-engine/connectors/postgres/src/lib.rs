@@ -24,7 +24,6 @@ pub use self::connect::wait_for_cancellations;
 use self::connect::{Address, Session};
 
 const SYSTEM: &str = "postgres";
-const DEFAULT_CONNECTIONS: usize = 4;
 
 /// Fixes how values are spelled, and lifts the limits meant for interactive queries. The time zone stays the
 /// server's, so that views and conditions mean what they mean to their authors. All of it is local to a
@@ -65,7 +64,7 @@ impl Postgres {
     pub fn new(url: &Secret, password: Option<&Secret>, base: &Path) -> Result<Self> {
         Ok(Self {
             address: Address::parse(url, password, base)?,
-            max_connections: DEFAULT_CONNECTIONS,
+            max_connections: dice_job_spec::DEFAULT_MAX_CONNECTIONS.into(),
             allow_row_security: false,
             schema: None,
             server: OnceLock::new(),

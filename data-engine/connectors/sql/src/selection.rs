@@ -22,13 +22,19 @@ fn includes(pattern: &str, table: &SourceTable) -> bool {
     matches(pattern, table) && !(is_glob(pattern) && (table.by_name_only || table.table.starts_with("_dice_")))
 }
 
+fn may_see(selection: &TableSelection, table: &SourceTable) -> bool {
+    selection.schemas.is_empty() || selection.schemas.contains(&table.schema)
+}
+
 pub fn selects(selection: &TableSelection, table: &SourceTable) -> bool {
     if selection.query.is_some() || table.query.is_some() {
         return table.query == selection.query && selection.table.as_ref() == Some(&table.name);
     }
     // Leaving out too little is the worse mistake, so here a bare name reaches every schema.
     let excludes = |pattern: &String| matches(pattern, table) || glob_matches(pattern, &table.table);
-    patterns(selection).iter().any(|pattern| includes(pattern, table)) && !selection.exclude.iter().any(excludes)
+    may_see(selection, table)
+        && patterns(selection).iter().any(|pattern| includes(pattern, table))
+        && !selection.exclude.iter().any(excludes)
 }
 
 pub fn catalog(selection: &TableSelection, listing: Listing) -> Result<Catalog> {
@@ -45,7 +51,7 @@ pub fn catalog(selection: &TableSelection, listing: Listing) -> Result<Catalog> 
             SourceTable { query: selection.query.clone(), ..source_table((default_schema.clone(), name, false)) };
         return Ok(Catalog { identity, tables: vec![table], others: Vec::new(), unmatched: Vec::new() });
     }
-    let all: Vec<_> = tables.into_iter().map(source_table).collect();
+    let all: Vec<_> = tables.into_iter().map(source_table).filter(|table| may_see(selection, table)).collect();
     let names: Vec<_> = all.iter().flat_map(|table| table.names().into_iter().chain([table.table.clone()])).collect();
     refuse_other_case("exclude", &selection.exclude, &names)?;
     let unmatched = |pattern: String| {

@@ -42,6 +42,7 @@ pub struct Detector {
     sorter: Sorter,
     next_split: AtomicUsize,
     rows_read: AtomicU64,
+    bytes_read: AtomicU64,
 }
 
 pub struct Detected {
@@ -78,6 +79,7 @@ impl Detector {
             sorter: Sorter::new(scratch),
             next_split: 0.into(),
             rows_read: 0.into(),
+            bytes_read: 0.into(),
         }))
     }
 
@@ -99,6 +101,10 @@ impl Detector {
             Ok(detected) => Ok(detected),
             Err(repeated) => Err(self.repeated_key(repeated).await?),
         }
+    }
+
+    pub fn bytes_read(&self) -> u64 {
+        self.bytes_read.load(Ordering::Relaxed)
     }
 
     /// Stores the changed rows of a diff. A load has stored its rows already.
@@ -137,6 +143,7 @@ impl Detector {
                 if entries.len() >= Sorter::CHUNK {
                     self.sorter.add(&mut entries, &self.run.memory)?;
                 }
+                self.bytes_read.fetch_add(batch_bytes(&batch) as u64, Ordering::Relaxed);
                 self.rows_read.fetch_add(batch.num_rows() as u64, Ordering::Relaxed);
                 (self.run.pipeline.options.observer)(&self.table, Event::RowsRead(batch.num_rows() as u64));
             }

@@ -1,0 +1,122 @@
+//! What a job reaches: the facts by which a server decides who may store it and when it may run.
+
+use std::num::NonZeroU8;
+use std::path::Path;
+
+use crate::endpoint::Access;
+use crate::{Connection, Job, Piece, Template, replace_password};
+
+/// How many connections a database source or target opens unless the job says otherwise.
+pub const DEFAULT_MAX_CONNECTIONS: u8 = 4;
+
+#[derive(Debug, Default)]
+pub struct Reach {
+    /// The keys, such as `targets.0.adopt`, that go beyond what a connection confines.
+    pub privileged: Vec<String>,
+    /// One for each source or target that names a connection, the source first.
+    pub connections: Vec<ConnectionUse>,
+    /// Whether the job has SQL of its own for the source to run.
+    pub raw_sql: bool,
+    /// Each literal password's key, and what to write in its place.
+    pub passwords: Vec<String>,
+    /// The keys that hold a relative path.
+    pub relative: Vec<String>,
+    /// Whether a secret reference could turn out to be a relative path.
+    pub hides_path: bool,
+}
+
+#[derive(Debug)]
+pub struct ConnectionUse {
+    pub name: String,
+    pub is_source: bool,
+    /// The most connections that it would open.
+    pub wanted: u8,
+}
+
+impl Job {
+    pub fn reach(&self) -> Reach {
+        let has_filter = self.defaults.iter().chain(self.overrides.values()).any(|settings| settings.filter.is_some());
+        let mut reach = Reach { raw_sql: has_filter || self.source.selection().query.is_some(), ..Default::default() };
+        for (place, kind, access) in self.clone().endpoints() {
+            let Some(name) = access.connection.clone() else {
+                reach.privileged.push(format!("{place}url"));
+                reach.note(&place, kind, access.url.as_ref(), access.password.and_then(|password| password.as_ref()));
+                continue;
+            };
+            let wanted = access.max_connections.map_or(1, |limit| limit.map_or(DEFAULT_MAX_CONNECTIONS, u8::from));
+            reach.connections.push(ConnectionUse { name, is_source: place == "source.", wanted });
+        }
+        let adopting = self.targets.iter().enumerate().filter(|(_, target)| target.common().adopt);
+        reach.privileged.extend(adopting.map(|(i, _)| format!("targets.{i}.adopt")));
+        reach
+    }
+
+    /// Sets how many connections each of [`Reach::connections`] may open.
+    pub fn limit_connections(&mut self, limits: impl IntoIterator<Item = u8>) {
+        let named = self.endpoints().into_iter().map(|(.., access)| access).filter(|a| a.connection.is_some());
+        for (access, limit) in named.zip(limits) {
+            access.max_connections.into_iter().for_each(|slot| *slot = NonZeroU8::new(limit.max(1)));
+        }
+    }
+
+    /// The source and the targets, each with the start of its keys' paths and its type.
+    pub(crate) fn endpoints(&mut self) -> Vec<(String, &'static str, Access<'_>)> {
+        let source = ("source.".to_owned(), self.source.kind(), self.source.access());
+        let targets = self.targets.iter_mut().enumerate().map(|(i, t)| (format!("targets.{i}."), t.kind(), t.access()));
+        [source].into_iter().chain(targets).collect()
+    }
+}
+
+impl Connection {
+    pub fn reach(&self) -> Reach {
+        let mut reach = Reach::default();
+        reach.note("", &self.kind, Some(&self.url), self.password.as_ref());
+        reach
+    }
+}
+
+impl Reach {
+    fn note(&mut self, place: &str, kind: &str, url: Option<&Template>, password: Option<&Template>) {
+        const REFERENCE: &str = "${env:DB_PASSWORD}";
+        if let Some(url) = url {
+            let hidden = replace_password(url.as_written(), REFERENCE);
+            if hidden != url.as_written() {
+                self.passwords.push(format!("{place}url holds a password; write {hidden:?}"));
+            }
+            let is_local = matches!(kind, "sqlite" | "files");
+            let is_reference = url.as_written().starts_with("${");
+            self.hides_path |= is_local && is_reference;
+            let paths = if is_local { local_path(url.as_written()) } else { certificate_paths(url.as_written()) };
+            let is_relative = |path: &str| !path.starts_with("${") && Path::new(path).is_relative();
+            if paths.into_iter().any(is_relative) || has_relative_file(url) {
+                self.relative.push(format!("{place}url"));
+            }
+        }
+        if let Some(password) = password {
+            let is_text = |piece: &Piece| matches!(piece, Piece::Literal(text) if !text.is_empty());
+            if password.pieces().iter().flatten().any(is_text) {
+                self.passwords.push(format!("{place}password is a password itself; write {REFERENCE:?}"));
+            }
+            self.relative.extend(has_relative_file(password).then(|| format!("{place}password")));
+        }
+    }
+}
+
+fn local_path(url: &str) -> Vec<&str> {
+    match url.split_once("://") {
+        None => vec![url],
+        Some(("file" | "sqlite", path)) => vec![path],
+        Some(_) => Vec::new(),
+    }
+}
+
+fn certificate_paths(url: &str) -> Vec<&str> {
+    let parameters = url.split(['?', '&']).filter_map(|parameter| parameter.split_once('='));
+    let files =
+        parameters.filter(|(key, path)| ["sslrootcert", "sslcert", "sslkey"].contains(key) && *path != "system");
+    files.map(|(_, path)| path).collect()
+}
+
+fn has_relative_file(template: &Template) -> bool {
+    template.pieces().iter().flatten().any(|piece| matches!(piece, Piece::File(path) if Path::new(path).is_relative()))
+}
