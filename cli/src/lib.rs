@@ -39,7 +39,7 @@ impl From<&Error> for Exit {
     }
 }
 
-fn main() -> ExitCode {
+pub fn main() -> ExitCode {
     let cli = args::Cli::try_parse().unwrap_or_else(|error| {
         // clap repeats the argument that it did not expect, which may be a URL with its password.
         let message = error.render().to_string();

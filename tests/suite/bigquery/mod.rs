@@ -1,0 +1,1 @@
+//! BigQuery, on an emulator.

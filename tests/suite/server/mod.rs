@@ -1,0 +1,1 @@
+//! The metadata engine, as its users meet it.
