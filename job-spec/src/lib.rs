@@ -23,7 +23,9 @@ pub use problem::{Problem, Problems, nearest};
 pub use reach::{ConnectionUse, DEFAULT_MAX_CONNECTIONS, Reach};
 pub use reference::{json_schema, reference_page};
 pub use schedule::{Calendar, Schedule, time_zone};
-pub use settings::{ChangeDetection, MaxDeletes, OutOfRange, TableSettings, glob_matches, is_glob};
+pub use settings::{
+    ChangeDetection, MaxDeletes, OutOfRange, PartitionRange, PartitionUnit, TableSettings, glob_matches, is_glob,
+};
 pub use span::Span;
 pub use template::{Piece, Template, redact, replace_password};
 pub use validate::{NAME_RULE, is_name};

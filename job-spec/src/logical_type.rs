@@ -34,6 +34,8 @@ pub enum LogicalType {
     Uuid,
     Json,
     List(Box<LogicalType>),
+    /// One or more named members, in order.
+    Struct(Vec<(String, LogicalType)>),
 }
 
 const PLAIN: [(&str, LogicalType); 16] = [
@@ -88,12 +90,25 @@ impl LogicalType {
             (Int16, Int32 | Int64) | (Int32, Int64) | (Float32, Float64) => true,
             (Int16 | Int32 | Int64 | Decimal { .. }, Numeric) => true,
             (List(a), List(b)) => a.fits_in(b),
+            (Struct(a), Struct(b)) => {
+                a.iter().all(|(name, a)| b.iter().any(|(other, b)| name == other && a.fits_in(b)))
+            }
             (_, Text) => true,
             (_, Decimal { precision, scale }) => {
                 self.digits().is_some_and(|(whole, fraction)| whole <= precision - scale && fraction <= *scale)
             }
             _ => false,
         }
+    }
+
+    /// Whether this type, or any that it is made of, passes a test.
+    pub fn contains(&self, test: &dyn Fn(&Self) -> bool) -> bool {
+        test(self)
+            || match self {
+                Self::List(element) => element.contains(test),
+                Self::Struct(members) => members.iter().any(|(_, member)| member.contains(test)),
+                _ => false,
+            }
     }
 
     /// Digits before and after the point, for exact numbers of a fixed size.
@@ -111,6 +126,30 @@ impl LogicalType {
         PLAIN.iter().fold("`decimal(P,S)`".to_owned(), |all, (name, _)| format!("{all}, `{name}`"))
     }
 
+    /// Reads the type at the start of `text`, and returns what follows it. A member's name is a JSON string.
+    fn parse_nested(text: &str, depth_left: u8) -> Option<(Self, &str)> {
+        if let Some(inner) = text.strip_prefix("list<") {
+            let (element, rest) = Self::parse_nested(inner, depth_left.checked_sub(1)?)?;
+            return Some((Self::List(Box::new(element)), rest.strip_prefix('>')?));
+        }
+        let Some(mut rest) = text.strip_prefix("struct<") else {
+            let (scalar, rest) = text.split_at(text.find([';', '>']).unwrap_or(text.len()));
+            return Some((Self::parse_scalar(&scalar.trim().to_ascii_lowercase())?, rest));
+        };
+        let mut members = Vec::new();
+        loop {
+            let mut names = serde_json::Deserializer::from_str(rest).into_iter::<String>();
+            let name = names.next()?.ok()?;
+            let (member, after) =
+                Self::parse_nested(rest[names.byte_offset()..].trim_start(), depth_left.checked_sub(1)?)?;
+            members.push((name, member));
+            match after.strip_prefix(';') {
+                Some(more) => rest = more,
+                None => return Some((Self::Struct(members), after.strip_prefix('>')?)),
+            }
+        }
+    }
+
     fn parse_scalar(text: &str) -> Option<Self> {
         if let Some(sizes) = text.strip_prefix("decimal(").or_else(|| text.strip_prefix("numeric(")) {
             let sizes = sizes.strip_suffix(')')?;
@@ -126,12 +165,9 @@ impl FromStr for LogicalType {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let lower = text.trim().to_ascii_lowercase();
-        match lower.strip_prefix("list<").and_then(|rest| rest.strip_suffix('>')) {
-            Some(element) => Self::parse_scalar(element).map(|element| Self::List(Box::new(element))),
-            None => Self::parse_scalar(&lower),
-        }
-        .ok_or_else(|| format!("`{text}` is not a type; use one of {}", Self::spellings()))
+        Self::parse_nested(text.trim(), 64)
+            .and_then(|(logical, rest)| rest.is_empty().then_some(logical))
+            .ok_or_else(|| format!("`{text}` is not a type; use one of {}", Self::spellings()))
     }
 }
 
@@ -140,6 +176,11 @@ impl fmt::Display for LogicalType {
         match self {
             Self::Decimal { precision, scale } => write!(f, "decimal({precision},{scale})"),
             Self::List(element) => write!(f, "list<{element}>"),
+            Self::Struct(members) => {
+                let members: Vec<_> =
+                    members.iter().map(|(name, member)| format!("{} {member}", serde_json::json!(name))).collect();
+                write!(f, "struct<{}>", members.join("; "))
+            }
             plain => f.write_str(PLAIN.iter().find(|(_, other)| other == plain).expect("every plain type is listed").0),
         }
     }
@@ -166,5 +207,20 @@ impl JsonSchema for LogicalType {
 
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
         json_schema!({ "type": "string", "description": format!("One of {}.", Self::spellings()) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::LogicalType::{self, *};
+
+    #[test]
+    fn a_nested_type_is_read_back_whatever_its_members_are_called() {
+        let inner = Struct(vec![("a\"; B>".into(), LogicalType::decimal(5, 2)), ("list<".into(), List(Json.into()))]);
+        let outer = Struct(vec![("x".into(), List(inner.into())), ("Y".into(), Date)]);
+        assert_eq!(outer.to_string().parse(), Ok(outer));
+        for broken in ["struct<>", "list<date>>", "struct<a date>", &"list<".repeat(100_000)] {
+            assert!(broken.parse::<LogicalType>().is_err());
+        }
     }
 }

@@ -39,13 +39,27 @@ pub struct TableSettings {
     /// The most rows that a run may delete before the table is held. Default: `"50%"`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_deletes: Option<MaxDeletes>,
+    /// The column by which BigQuery partitions the table. As a default or under a glob, it applies to the tables
+    /// that have the column.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub partition_by: Option<String>,
+    /// What one partition holds of a date or timestamp. Default: `day`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub partition_unit: Option<PartitionUnit>,
+    /// The partitions of an integer, as in `{"start": 0, "end": 1000000, "interval": 1000}`. The end is left out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub partition_range: Option<PartitionRange>,
+    /// Up to four columns by which BigQuery clusters the table. Default: the key.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cluster_by: Option<Vec<String>>,
 }
 
 impl TableSettings {
-    /// The columns that `exclude_columns` and `types` spell out in full.
+    /// The columns that these settings spell out in full, other than the key.
     pub fn named_columns(&self) -> impl Iterator<Item = &String> {
         let excluded = self.exclude_columns.iter().flatten().filter(|name| !is_glob(name));
-        excluded.chain(self.types.iter().flat_map(BTreeMap::keys))
+        let arranging = self.partition_by.iter().chain(self.cluster_by.iter().flatten());
+        excluded.chain(self.types.iter().flat_map(BTreeMap::keys)).chain(arranging)
     }
 
     /// These settings, with those that `specific` sets taking their place.
@@ -60,6 +74,10 @@ impl TableSettings {
             types: specific.types.or(self.types),
             out_of_range: specific.out_of_range.or(self.out_of_range),
             max_deletes: specific.max_deletes.or(self.max_deletes),
+            partition_by: specific.partition_by.or(self.partition_by),
+            partition_unit: specific.partition_unit.or(self.partition_unit),
+            partition_range: specific.partition_range.or(self.partition_range),
+            cluster_by: specific.cluster_by.or(self.cluster_by),
         }
     }
 }
@@ -86,6 +104,28 @@ pub enum OutOfRange {
     Null,
     /// The value becomes the nearest that fits (NaN has none, and becomes NULL), and is counted.
     Clamp,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum PartitionUnit {
+    /// An hour of a timestamp.
+    Hour,
+    /// A day, which for an instant is one in UTC.
+    #[default]
+    Day,
+    /// A month.
+    Month,
+    /// A year.
+    Year,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct PartitionRange {
+    pub start: i64,
+    pub end: i64,
+    pub interval: i64,
 }
 
 /// The limit of the delete guard.

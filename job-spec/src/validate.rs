@@ -153,12 +153,20 @@ fn selection(selection: &TableSelection) -> Vec<Fault> {
 
 fn settings(settings: &TableSettings, for_many: bool) -> Vec<Fault> {
     let key = settings.key.as_deref().unwrap_or_default();
-    let distinct = key.iter().collect::<std::collections::HashSet<_>>().len() == key.len();
-    let lists = settings.types.iter().flatten().any(|(_, logical)| matches!(logical, LogicalType::List(_)));
+    let distinct = |names: &[String]| names.iter().collect::<std::collections::HashSet<_>>().len() == names.len();
+    let cluster_by = settings.cluster_by.as_deref().unwrap_or_default();
+    let has_range = settings.partition_range.is_none_or(|range| range.start < range.end && range.interval > 0);
+    let lists = settings
+        .types
+        .iter()
+        .flatten()
+        .any(|(_, logical)| matches!(logical, LogicalType::List(_) | LogicalType::Struct(_)));
     let rename = settings.rename.as_deref();
     [
-        require(distinct, &["key"], "names a column twice"),
-        require(!lists, &["types"], "a column cannot be turned into a list"),
+        require(distinct(key), &["key"], "names a column twice"),
+        require(distinct(cluster_by) && cluster_by.len() <= 4, &["cluster_by"], "takes up to four different columns"),
+        require(has_range, &["partition_range"], "needs a start below its end, and an interval above 0"),
+        require(!lists, &["types"], "a column cannot be turned into a list or a struct"),
         require(settings.filter.iter().all(|text| !text.trim().is_empty()), &["where"], "is empty"),
         require(rename.is_none() || !for_many, &["rename"], "names one table; use a target's `table_name` for many"),
         require(rename.is_none_or(|name| !name.is_empty()), &["rename"], "is empty"),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use arrow_array::types::*;
 use arrow_array::{
     ArrayRef, BinaryArray, BooleanArray, FixedSizeBinaryArray, ListArray, PrimitiveArray, RecordBatch, StringArray,
+    StructArray,
 };
 use arrow_buffer::{BooleanBufferBuilder, NullBuffer, OffsetBuffer};
 use arrow_schema::{DataType, SchemaRef};
@@ -23,6 +24,20 @@ pub enum Unfit {
     Value(String),
     /// It is valid, but only the column's text can express it. The table is read again that way.
     NeedsText,
+}
+
+impl Unfit {
+    fn error(self, crate::Column { name, logical, .. }: &crate::Column) -> Error {
+        let remedy = format!("to read the column as text, set \"types\": {{{name:?}: \"text\"}} for this table");
+        let error = match self {
+            Unfit::Value(shown) => Error::new(ErrorKind::Data, format!("{shown} does not fit the type {logical}")),
+            Unfit::NeedsText => Error {
+                needs_text: Some(name.clone()),
+                ..Error::new(ErrorKind::Data, format!("the value does not fit the type {logical}"))
+            },
+        };
+        error.at(format!("column {name}")).remedy(remedy)
+    }
 }
 
 /// The values of a column being built. Decoders push straight into these.
@@ -44,6 +59,7 @@ pub enum Values {
         offsets: Vec<i32>,
         elements: Box<ColumnBuilder>,
     },
+    Struct(Vec<ColumnBuilder>),
 }
 
 pub struct ColumnBuilder {
@@ -66,6 +82,7 @@ impl ColumnBuilder {
             Uuid => Values::Uuid(Vec::new()),
             Numeric | Text | Interval | Json | Bytes => Values::Bytes { offsets: vec![0], data: Vec::new() },
             List(element) => Values::List { offsets: vec![0], elements: Box::new(Self::new(element)) },
+            Struct(members) => Values::Struct(members.iter().map(|(_, member)| Self::new(member)).collect()),
         };
         Self { logical: logical.clone(), values, null_rows: Vec::new() }
     }
@@ -81,6 +98,7 @@ impl ColumnBuilder {
             Values::F64(values) => values.len(),
             Values::Uuid(values) => values.len(),
             Values::Bytes { offsets, .. } | Values::List { offsets, .. } => offsets.len() - 1,
+            Values::Struct(members) => members[0].rows(),
         }
     }
 
@@ -97,6 +115,7 @@ impl ColumnBuilder {
             Values::Uuid(values) => values.push([0; 16]),
             Values::Bytes { offsets, data } => offsets.push(data.len() as i32),
             Values::List { offsets, elements } => offsets.push(elements.rows() as i32),
+            Values::Struct(members) => members.iter_mut().for_each(Self::push_null),
         }
     }
 
@@ -134,7 +153,7 @@ impl ColumnBuilder {
                 }
                 offsets.push(data.len() as i32);
             }
-            (Values::I128(_) | Values::List { .. }, _) => return None,
+            (Values::I128(_) | Values::List { .. } | Values::Struct(_), _) => return None,
         }
         Some(())
     }
@@ -183,6 +202,11 @@ impl ColumnBuilder {
                 let values = elements.finish(field.data_type())?;
                 Arc::new(ListArray::try_new(field, take_offsets(offsets), values, nulls)?)
             }
+            (Values::Struct(members), _) => {
+                let DataType::Struct(fields) = data_type else { unreachable!("a struct is encoded as one") };
+                let arrays = members.iter_mut().zip(fields).map(|(member, field)| member.finish(field.data_type()));
+                Arc::new(StructArray::try_new(fields.clone(), arrays.collect::<Result<_>>()?, nulls)?)
+            }
         })
     }
 
@@ -227,16 +251,7 @@ impl BatchBuilder {
     #[cold]
     pub fn refuse(&mut self, column: usize, unfit: Unfit) {
         self.columns[column].push_null();
-        let crate::Column { name, logical, .. } = &self.schema.columns[column];
-        let remedy = format!("to read the column as text, set \"types\": {{{name:?}: \"text\"}} for this table");
-        let error = match unfit {
-            Unfit::Value(shown) => Error::new(ErrorKind::Data, format!("{shown} does not fit the type {logical}")),
-            Unfit::NeedsText => Error {
-                needs_text: Some(name.clone()),
-                ..Error::new(ErrorKind::Data, format!("the value does not fit the type {logical}"))
-            },
-        };
-        self.refusal.get_or_insert((self.rows, error.at(format!("column {name}")).remedy(remedy)));
+        self.refusal.get_or_insert((self.rows, unfit.error(&self.schema.columns[column])));
     }
 
     /// Ends a row whose values took `bytes`, and says whether it is time to call [`Self::finish`].
@@ -261,4 +276,29 @@ impl BatchBuilder {
             None => Ok(Some(batch)),
         }
     }
+}
+
+/// Gives a batch the types of another schema, for a source that cannot be asked for them. A value goes through its
+/// text, and is refused if that would change it.
+pub fn recast(from: &Schema, to: &Schema, batch: RecordBatch) -> Result<RecordBatch> {
+    if from == to {
+        return Ok(batch);
+    }
+    let (arrow, mut arrays) = (to.arrow(), batch.columns().to_vec());
+    for (i, (cells, column)) in from.cells(&batch).iter().zip(&to.columns).enumerate() {
+        if cells.logical == column.logical {
+            continue;
+        }
+        let mut builder = ColumnBuilder::new(&column.logical);
+        for row in 0..batch.num_rows() {
+            match cells.get(row) {
+                Value::Null => builder.push_null(),
+                value => builder
+                    .push_text(&value.to_string())
+                    .map_err(|unfit| unfit.error(column).at(from.describe_row(&batch, row)))?,
+            }
+        }
+        arrays[i] = builder.finish(arrow.field(i).data_type())?;
+    }
+    Ok(RecordBatch::try_new(arrow, arrays)?)
 }

@@ -16,11 +16,12 @@ impl Value<'_> {
         if matches!(self, Value::Text(_)) { format!("{short:?}{ellipsis}") } else { format!("{short}{ellipsis}") }
     }
 
-    /// An element of a list, which is written as a JSON array.
+    /// An element of a list or a member of a struct, both of which are written as JSON.
     fn write_json(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match self {
             Value::Null => f.write_str("null"),
             Value::Bool(_) | Value::Int16(_) | Value::Int32(_) | Value::Int64(_) | Value::Decimal { .. } => self.fmt(f),
+            Value::List(..) | Value::Struct(..) => self.fmt(f),
             Value::Float32(number) if number.is_finite() => self.fmt(f),
             Value::Float64(number) if number.is_finite() => self.fmt(f),
             _ => serde_json::Value::String(self.to_string()).fmt(f),
@@ -59,6 +60,13 @@ impl Display for Value<'_> {
                     elements.get(i).write_json(f)?;
                 }
                 f.write_char(']')
+            }
+            Value::Struct(members, row) => {
+                for (i, (name, cells)) in members.iter().enumerate() {
+                    write!(f, "{}{}:", if i == 0 { '{' } else { ',' }, serde_json::json!(name))?;
+                    cells.get(row).write_json(f)?;
+                }
+                f.write_char('}')
             }
         }
     }

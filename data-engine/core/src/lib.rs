@@ -15,9 +15,10 @@ mod target;
 mod value;
 
 pub use arrow_array::RecordBatch;
-pub use builder::{BATCH_BYTES, BATCH_ROWS, BatchBuilder, ColumnBuilder, Unfit, Values};
+pub use builder::{BATCH_BYTES, BATCH_ROWS, BatchBuilder, ColumnBuilder, Unfit, Values, recast};
 pub use dice_job_spec::{LogicalType, OutOfRange};
 pub use error::{Error, ErrorKind, Result};
+pub use parse::significant_digits;
 pub use row_ids::RowIds;
 pub use schema::{Column, NativeType, Schema, fingerprint};
 pub use secret::{Secret, resolve, resolve_path};

@@ -22,6 +22,15 @@ fn number(text: &str) -> Option<(bool, &str, &str, i32)> {
     valid.then_some((text.starts_with('-'), whole, fraction, exponent.into()))
 }
 
+/// A number's digits without the zeros at either end, and how many places before the point they start.
+pub fn significant_digits(text: &str) -> Option<(String, i64)> {
+    let (_, whole, fraction, exponent) = number(text)?;
+    let all = format!("{whole}{fraction}");
+    let digits = all.trim_start_matches('0');
+    let start = digits.len() as i64 - fraction.len() as i64 + i64::from(exponent);
+    Some((digits.trim_end_matches('0').to_owned(), if digits.is_empty() { 0 } else { start }))
+}
+
 pub(crate) fn is_numeric(text: &str) -> bool {
     number(text).is_some() || ["NaN", "Infinity", "-Infinity"].contains(&text)
 }

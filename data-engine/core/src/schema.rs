@@ -114,6 +114,7 @@ pub(crate) fn arrow_field(name: &str, logical: &LogicalType) -> Field {
         TimestampTz => DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into())),
         Uuid => DataType::FixedSizeBinary(16),
         List(element) => DataType::List(Arc::new(arrow_field("element", element))),
+        Struct(members) => DataType::Struct(members.iter().map(|(name, member)| arrow_field(name, member)).collect()),
     };
     let extension = (*logical == Uuid).then(|| ("ARROW:extension:name".to_owned(), "arrow.uuid".to_owned()));
     Field::new(name, data_type, true).with_metadata(HashMap::from_iter(extension))

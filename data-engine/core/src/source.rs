@@ -1,10 +1,11 @@
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 
 use async_trait::async_trait;
 use dice_job_spec::TableSettings;
 use serde::{Deserialize, Serialize};
 
-use crate::{BatchStream, Error, Result, Schema};
+use crate::{BatchStream, Billing, Error, Result, Schema};
 
 /// A system that rows are read from. It is never written to.
 #[async_trait]
@@ -31,6 +32,27 @@ pub trait Snapshot: Send + Sync {
     fn excluded(&self) -> &[String];
 
     fn estimated_rows(&self) -> Option<u64>;
+
+    /// Equal to an earlier snapshot's stamp only if the same request is sure to give the same rows, which are
+    /// then not read again.
+    fn stamp(&self) -> Option<String> {
+        None
+    }
+
+    /// Which of several ways of reading is taken, and why.
+    fn method(&self) -> Option<String> {
+        None
+    }
+
+    /// Does whatever must come before the splits and costs time or money. A plan does not call it.
+    async fn start(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// What [`Self::start`] was charged.
+    fn billing(&self) -> Option<Billing> {
+        None
+    }
 
     fn splits(&self) -> &[Split];
 
@@ -89,10 +111,19 @@ pub struct ReadRequest {
     pub required: Vec<String>,
     /// Columns for which an earlier attempt ended with [`Error::needs_text`].
     pub as_text: BTreeSet<String>,
+    /// A folder for files that have no name.
+    pub scratch: PathBuf,
 }
 
 impl ReadRequest {
     pub fn new(table: SourceTable, settings: TableSettings) -> Self {
-        Self { table, settings, known: None, required: Vec::new(), as_text: BTreeSet::new() }
+        Self {
+            table,
+            settings,
+            known: None,
+            required: Vec::new(),
+            as_text: BTreeSet::new(),
+            scratch: std::env::temp_dir(),
+        }
     }
 }

@@ -1,7 +1,9 @@
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use dice_job_spec::{PartitionRange, PartitionUnit};
 use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -16,6 +18,11 @@ use crate::{BatchStream, Error, ErrorKind, OutOfRange, Result, RowIds, Schema};
 #[async_trait]
 pub trait Target: Send + Sync {
     fn naming(&self) -> Naming;
+
+    /// Whether it partitions and clusters tables, and so gets [`TargetTable::layout`].
+    fn has_layout(&self) -> bool {
+        false
+    }
 
     /// Connects, and returns where tables go, in the terms of [`crate::Catalog::identity`]: the database's
     /// identity and the schema. `None` where no source could be the same place.
@@ -36,6 +43,12 @@ pub trait Target: Send + Sync {
     /// the marker says.
     async fn merge(&self, delivery: Delivery, net: Net) -> Result<Receipt>;
 
+    /// The SQL that would deliver what is due, or later changes, from a target whose statements cost money.
+    /// Changes nothing.
+    async fn statements(&self, _table: &TargetTable, _due: Option<Work>) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
     /// Offered by targets that gain from loading a new table while the source is still being read.
     fn early_loader(&self) -> Option<&dyn EarlyLoader> {
         None
@@ -55,6 +68,26 @@ pub struct Naming {
     pub max_bytes: usize,
     pub tables_ignore_case: bool,
     pub columns_ignore_case: bool,
+    /// These replace what the target refuses in a name.
+    pub respell_table: fn(&str) -> String,
+    pub respell_column: fn(&str) -> String,
+}
+
+impl Naming {
+    /// Any name, as it is.
+    pub const FREE: Self = Self {
+        max_bytes: usize::MAX,
+        tables_ignore_case: false,
+        columns_ignore_case: false,
+        respell_table: str::to_owned,
+        respell_column: str::to_owned,
+    };
+}
+
+/// The rows for [`Target::replace`] or [`Target::merge`].
+pub enum Work {
+    Replace(Arc<dyn Version>),
+    Merge(Net),
 }
 
 /// One run's claim on a job's layer.
@@ -117,6 +150,17 @@ pub struct TargetTable {
     pub name: String,
     pub schema: Schema,
     pub out_of_range: OutOfRange,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub layout: Option<Layout>,
+}
+
+/// How the job wants a table's rows arranged. Columns are given by position.
+#[derive(Debug, Clone, Serialize)]
+pub struct Layout {
+    pub partition_by: Option<usize>,
+    pub partition_unit: PartitionUnit,
+    pub partition_range: Option<PartitionRange>,
+    pub cluster_by: Option<Vec<usize>>,
 }
 
 pub struct Delivery {
@@ -124,6 +168,8 @@ pub struct Delivery {
     /// What `inspect` said when the delivery was planned.
     pub found: Found,
     pub writer: Writer,
+    /// A folder for files that have no name.
+    pub scratch: PathBuf,
     /// Await this last, just before publishing. It gives the new marker once the rows are committed to the
     /// layer, and fails if this writer has been superseded.
     pub permit: BoxFuture<'static, Result<Marker>>,
@@ -140,10 +186,20 @@ impl Found {
     }
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Receipt {
     /// The values that `out_of_range` changed.
     pub out_of_range: u64,
+    pub billing: Option<Billing>,
+}
+
+/// What a system that charges by the job did.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Billing {
+    pub job_ids: Vec<String>,
+    pub bytes_billed: u64,
+    /// The partitions that a delivery wrote to or searched.
+    pub partitions: u64,
 }
 
 /// A table as of one commit.
@@ -160,6 +216,9 @@ pub trait Version: Send + Sync {
 
     /// The checked bytes of one of [`Self::files`].
     async fn file_bytes(&self, file: &DataFile) -> Result<Bytes>;
+
+    /// Where other systems can read that file, if the layer is in a bucket.
+    fn file_url(&self, file: &DataFile) -> Option<String>;
 }
 
 /// An immutable object of the layer.

@@ -37,6 +37,8 @@ pub enum Value<'a> {
     TimestampTz(i64),
     Uuid(&'a [u8]),
     List(&'a Cells<'a>, Range<usize>),
+    /// The named columns of its members, and its row in them.
+    Struct(&'a [(String, Cells<'a>)], usize),
 }
 
 /// A column's buffers, by physical type.
@@ -52,6 +54,7 @@ pub enum Storage<'a> {
     Bytes(&'a arrow_array::BinaryArray),
     Uuid(&'a arrow_array::FixedSizeBinaryArray),
     List { offsets: &'a [i32], elements: Box<Cells<'a>> },
+    Struct { rows: usize, members: Vec<(String, Cells<'a>)> },
 }
 
 /// A column of a batch, ready to be read cell by cell.
@@ -86,6 +89,11 @@ impl<'a> Cells<'a> {
                 let list = array.as_list::<i32>();
                 Storage::List { offsets: list.value_offsets(), elements: Box::new(Self::new(element, list.values())) }
             }
+            Struct(members) => {
+                let members = members.iter().zip(array.as_struct().columns());
+                let members = members.map(|((name, member), array)| (name.clone(), Self::new(member, array))).collect();
+                Storage::Struct { rows: array.len(), members }
+            }
         };
         let nan = if let Decimal { precision, .. } = logical { special::decimal_nan(*precision) } else { 0 };
         Self { logical: logical.clone(), storage, nulls: array.nulls().filter(|nulls| nulls.null_count() > 0), nan }
@@ -115,6 +123,7 @@ impl<'a> Cells<'a> {
             (Storage::Text(values), _) => Value::Text(values.value(row)),
             (Storage::Bytes(values), _) => Value::Bytes(values.value(row)),
             (Storage::Uuid(values), _) => Value::Uuid(values.value(row)),
+            (Storage::Struct { members, .. }, _) => Value::Struct(members, row),
             (Storage::List { offsets, elements }, _) => {
                 Value::List(elements, offsets[row] as usize..offsets[row + 1] as usize)
             }
@@ -134,6 +143,7 @@ pub fn batch_bytes(batch: &RecordBatch) -> usize {
                 let (start, length) = span(list.value_offsets());
                 array_bytes(&list.values().slice(start, length)) + 4 * array.len()
             }
+            DataType::Struct(_) => array.as_struct().columns().iter().map(|member| array_bytes(member)).sum(),
             DataType::FixedSizeBinary(width) => *width as usize * array.len(),
             other => other.primitive_width().unwrap_or(1) * array.len(),
         }

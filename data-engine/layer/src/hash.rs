@@ -24,6 +24,7 @@ enum Tag {
     Uuid = 72,
     List = 73,
     NotANumber = 74,
+    Struct = 75,
     ShortText = 128,
 }
 
@@ -87,7 +88,7 @@ impl Sink for Sums<'_, u128> {
     }
 }
 
-/// The elements of a list column, end to end: each a tag, a length and its bytes, or the NULL tag alone.
+/// The elements of a list column, or one member of a struct column, end to end: each a tag, a length and its bytes, or the NULL tag alone.
 #[derive(Default)]
 struct Elements {
     bytes: Vec<u8>,
@@ -96,6 +97,18 @@ struct Elements {
 
 impl Elements {
     const NULL: u8 = 255;
+
+    fn of(cells: &Cells, count: usize) -> Self {
+        let mut all = Self::default();
+        encode(cells, &mut all);
+        all.advance_to(count);
+        all
+    }
+
+    fn get(&self, elements: std::ops::Range<usize>) -> &[u8] {
+        let start = |element| self.starts.get(element).copied().unwrap_or(self.bytes.len());
+        &self.bytes[start(elements.start)..start(elements.end)]
+    }
 
     /// Fills in the NULLs before `element`, and marks where it starts.
     fn advance_to(&mut self, element: usize) {
@@ -168,15 +181,17 @@ fn encode(cells: &Cells, sink: &mut impl Sink) {
             each!(values.iter(), |row, value| sink.cell(row, Tag::Uuid as u8, value.unwrap_or_default()));
         }
         (Storage::List { offsets, elements }, _) => {
-            let mut all = Elements::default();
-            encode(elements, &mut all);
-            all.advance_to(offsets[offsets.len() - 1] as usize);
-            let start = |element| all.starts.get(element).copied().unwrap_or(all.bytes.len());
-            each!(spans(offsets), |row, at| sink.cell(
-                row,
-                Tag::List as u8,
-                &all.bytes[start(at.start)..start(at.end)]
-            ));
+            let all = Elements::of(elements, offsets[offsets.len() - 1] as usize);
+            each!(spans(offsets), |row, at| sink.cell(row, Tag::List as u8, all.get(at)));
+        }
+        (Storage::Struct { rows, members }, _) => {
+            let members: Vec<_> = members.iter().map(|(_, member)| Elements::of(member, *rows)).collect();
+            let mut bytes = Vec::new();
+            each!(0..*rows, |row, _| {
+                bytes.clear();
+                members.iter().for_each(|member| bytes.extend_from_slice(member.get(row..row + 1)));
+                sink.cell(row, Tag::Struct as u8, &bytes);
+            });
         }
     }
 }

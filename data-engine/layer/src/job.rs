@@ -31,6 +31,12 @@ impl Layer {
         Self { folder: Folder::new(store), lease: Arc::new(|| Ok(())) }
     }
 
+    /// Says where other systems find the store, so that a target can load the layer's files by itself.
+    pub fn known_as(mut self, url: &str) -> Self {
+        self.folder.store_url = Some(url.into());
+        self
+    }
+
     /// Makes every claim, commit and delivery depend on a lease.
     pub fn leased(self, lease: Lease) -> Self {
         Self { lease, ..self }

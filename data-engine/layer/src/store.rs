@@ -18,15 +18,21 @@ pub(crate) const FORMAT: u32 = 1;
 pub(crate) struct Folder {
     store: Arc<dyn ObjectStore>,
     root: Path,
+    /// What other systems call the store.
+    pub store_url: Option<Arc<str>>,
 }
 
 impl Folder {
     pub fn new(store: Arc<dyn ObjectStore>) -> Self {
-        Self { store, root: Path::default() }
+        Self { store, root: Path::default(), store_url: None }
     }
 
     pub fn child(&self, name: &str) -> Self {
-        Self { store: self.store.clone(), root: self.path(name) }
+        Self { root: self.path(name), ..self.clone() }
+    }
+
+    pub fn url(&self, name: &str) -> Option<String> {
+        self.store_url.as_ref().map(|url| format!("{url}/{}", self.path(name)))
     }
 
     fn path(&self, name: &str) -> Path {

@@ -50,6 +50,10 @@ impl Version for TableVersion {
     async fn file_bytes(&self, file: &DataFile) -> Result<Bytes> {
         self.folder.get_segment(&file.segment).await
     }
+
+    fn file_url(&self, file: &DataFile) -> Option<String> {
+        self.folder.url(&file.segment.path)
+    }
 }
 
 /// Holds one file in memory at a time, and checks it before any of its rows is yielded.

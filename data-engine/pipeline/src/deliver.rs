@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use dice_core::{
-    Delivery, Error, ErrorKind, Found, Marker, Receipt, Result, Schema, TargetTable, Version, fingerprint,
+    Delivery, Error, ErrorKind, Found, Layout, Marker, Net, Receipt, Result, Schema, TargetTable, Version, fingerprint,
 };
 use dice_job_spec::ChangeDetection;
 use dice_layer::{Manifest, Table};
@@ -39,6 +39,11 @@ impl Position<'_> {
     }
 }
 
+pub async fn net_since(log: &Table, commit: u64, head: &Manifest) -> Result<Net> {
+    let from = log.manifest(commit).await?.ok_or_else(|| Error::internal("a commit has vanished"))?;
+    log.net(&from, head).await
+}
+
 impl Pipeline {
     pub(crate) fn target_table(&self, table: &TableJob, target: usize, schema: &Schema) -> Result<TargetTable> {
         let place = &table.places[target];
@@ -47,6 +52,7 @@ impl Pipeline {
             name: place.table.clone(),
             schema: naming::columns(schema, self.targets[target].naming())?,
             out_of_range: table.settings.out_of_range.unwrap_or_default(),
+            layout: self.targets[target].has_layout().then(|| layout(table, schema)).transpose()?,
         })
     }
 
@@ -120,6 +126,28 @@ impl Pipeline {
     }
 }
 
+/// A setting that is meant for many tables applies to the columns that each has.
+fn layout(table: &TableJob, schema: &Schema) -> Result<Layout> {
+    let position = |name: &String| match schema.columns.iter().position(|column| column.name == *name) {
+        None if table.required.contains(name) => {
+            Some(Err(Error::config(format!("the table is to be arranged by {name:?}, and has no such column"))))
+        }
+        found => found.map(Ok),
+    };
+    let settings = &table.settings;
+    let cluster_by: Vec<_> = settings.cluster_by.iter().flatten().filter_map(position).collect::<Result<_>>()?;
+    Ok(Layout {
+        partition_by: settings.partition_by.as_ref().and_then(position).transpose()?,
+        partition_unit: settings.partition_unit.unwrap_or_default(),
+        partition_range: settings.partition_range,
+        cluster_by: settings
+            .cluster_by
+            .as_ref()
+            .filter(|names| names.is_empty() || !cluster_by.is_empty())
+            .and(Some(cluster_by)),
+    })
+}
+
 impl Run {
     /// The marker for `head`, provided that this run is still the job's writer.
     pub(crate) async fn permit(&self, head: &Manifest, shape: &TargetTable) -> Result<Marker> {
@@ -163,11 +191,11 @@ impl Run {
 
             let (run, commit, for_marker) = (self.clone(), head.clone(), shape.clone());
             let permit = async move { run.permit(&commit, &for_marker).await }.boxed();
-            let delivery = Delivery { table: shape.clone(), found, writer: self.claim.writer(), permit };
+            let (writer, scratch) = (self.claim.writer(), self.pipeline.options.scratch.clone());
+            let delivery = Delivery { table: shape.clone(), found, writer, scratch, permit };
             let size = |version: &dyn Version| version.files().iter().map(|f| f.rows.len() * f.row_bytes).sum();
             let (volume, result) = if let TargetAction::Merge { since } = action {
-                let from = log.manifest(since).await?.ok_or_else(|| Error::internal("a commit has vanished"))?;
-                let net = log.net(&from, head).await?;
+                let net = net_since(&log, since, head).await?;
                 let _memory = self.memory.delivery(size(&*net.from) + size(&*net.to)).await;
                 let mut volume = Volume::of(&*net.to, &net.changes.inserted.or(&net.changes.updated));
                 volume.rows += net.changes.deleted.len();

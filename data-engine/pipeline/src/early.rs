@@ -71,12 +71,13 @@ impl EarlyLoads {
             });
 
             let (run, target, mut committed) = (run.clone(), target.clone(), early.committed.subscribe());
-            let (writer, for_marker) = (run.claim.writer(), shape.clone());
+            let (writer, for_marker, scratch) =
+                (run.claim.writer(), shape.clone(), run.pipeline.options.scratch.clone());
             let permit = async move {
                 let head = committed.wait_for(Option::is_some).await.map_err(|_| abandoned())?.clone();
                 run.permit(&head.expect("waited for"), &for_marker).await
             };
-            let delivery = Delivery { table: shape, found: Found::Missing, writer, permit: permit.boxed() };
+            let delivery = Delivery { table: shape, found: Found::Missing, writer, scratch, permit: permit.boxed() };
             let load = async move { target.early_loader().expect("checked").create(delivery, rows.boxed()).await };
             early.loads.push((i, AbortOnDropHandle::new(tokio::spawn(load))));
         }

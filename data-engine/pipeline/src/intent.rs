@@ -43,6 +43,7 @@ impl Pipeline {
             required: if known.is_none() { table.required.clone() } else { Vec::new() },
             known,
             as_text: as_text.clone(),
+            scratch: self.options.scratch.clone(),
             ..ReadRequest::new(table.origin.clone(), table.settings.clone())
         };
         let snapshot = self.source.open(&request).await?;

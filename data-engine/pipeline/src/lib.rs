@@ -21,6 +21,7 @@ use dice_job_spec::Job;
 use dice_layer::Layer;
 use tokio_util::sync::CancellationToken;
 
+pub use dice_core::Billing;
 pub use memory::{DEFAULT_MEMORY, MIN_MEMORY};
 pub use plan::{Plan, TablePlan, TargetPlan};
 pub use report::{Event, RunReport, Status, TableReport, TargetAction, TargetReport, Volume};

@@ -12,13 +12,16 @@ pub fn table_name(pattern: &str, job: &str, schema: &str, table: &str, naming: N
         Some(("job", rest)) => format!("{job}{rest}"),
         _ => piece.to_owned(),
     };
-    fit(&pattern.split('{').map(fill).collect::<String>(), naming.max_bytes)
+    fit(&(naming.respell_table)(&pattern.split('{').map(fill).collect::<String>()), naming.max_bytes)
 }
 
 /// The schema under names that the target allows.
 pub fn columns(schema: &Schema, naming: Naming) -> Result<Schema> {
     let mut fitted = schema.clone();
-    fitted.columns.iter_mut().for_each(|column| column.name = fit(&column.name, naming.max_bytes));
+    fitted
+        .columns
+        .iter_mut()
+        .for_each(|column| column.name = fit(&(naming.respell_column)(&column.name), naming.max_bytes));
     let names: Vec<_> = fitted.columns.iter().map(|column| column.name.as_str()).collect();
     let pair = |&(a, b): &(usize, usize)| format!("{:?} and {:?}", schema.columns[a].name, schema.columns[b].name);
     let pairs: Vec<_> = clashes(&names, naming.columns_ignore_case).iter().filter(|(a, b)| a < b).map(pair).collect();

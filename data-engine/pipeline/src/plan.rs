@@ -1,11 +1,11 @@
 //! What a run would do, found without reading rows or writing anything.
 
-use dice_core::{Column, Error, Result};
+use dice_core::{Column, Error, Result, Work};
 use dice_layer::JobLayer;
 use futures::{StreamExt, stream};
 use serde::Serialize;
 
-use crate::deliver::Position;
+use crate::deliver::{Position, net_since};
 use crate::intent::Intent;
 use crate::run::TABLES_AT_ONCE;
 use crate::survey::TableJob;
@@ -28,6 +28,9 @@ pub struct TablePlan {
     /// Why all rows would be loaded afresh. Otherwise they are compared with the last commit.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub load: Option<String>,
+    /// How the source would be read and why, where it has a choice.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub read: Option<String>,
     pub estimated_rows: Option<u64>,
     pub splits: usize,
     pub key: Vec<String>,
@@ -44,6 +47,9 @@ pub struct TargetPlan {
     /// What the target needs even if the source has not changed.
     #[serde(flatten)]
     pub action: Option<TargetAction>,
+    /// The SQL that would run, from a target whose statements cost money.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub statements: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<Error>,
 }
@@ -80,21 +86,32 @@ impl Pipeline {
             let choice = async {
                 let shape = self.target_table(table, i, &definition.schema)?;
                 let found = self.targets[i].inspect(&shape.name).await?;
-                Ok(match (self.choose(table, i, &shape, &found, at).await?, &load) {
+                let action = match (self.choose(table, i, &shape, &found, at).await?, &load) {
                     (TargetAction::None | TargetAction::Merge { .. }, Some(why)) => {
                         TargetAction::Reload { reason: why.clone() }
                     }
                     (action, _) => action,
-                })
+                };
+                // The rows of a fresh load are not known before they are read.
+                let due = match (&action, head.filter(|_| load.is_none())) {
+                    (TargetAction::None, _) | (_, None) => None,
+                    (TargetAction::Merge { since }, Some(head)) => {
+                        Some(Work::Merge(net_since(&log, *since, head).await?))
+                    }
+                    (_, Some(head)) => Some(Work::Replace(log.version(head).await?)),
+                };
+                Ok((action, self.targets[i].statements(&shape, due).await?))
             };
             let choice: Result<_> = choice.await;
             let table = table.places[i].table.clone();
-            targets.push(TargetPlan { name, table, error: choice.as_ref().err().cloned(), action: choice.ok() });
+            let (error, (action, statements)) = (choice.as_ref().err().cloned(), choice.ok().unzip());
+            targets.push(TargetPlan { name, table, action, statements: statements.unwrap_or_default(), error });
         }
         Ok(TablePlan {
             name: table.name.clone(),
             commit: head.map(|head| head.last_change),
             load,
+            read: snapshot.method(),
             estimated_rows: snapshot.estimated_rows(),
             splits: snapshot.splits().len(),
             key: definition.schema.key_names().into_iter().map(str::to_owned).collect(),

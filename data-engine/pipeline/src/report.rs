@@ -1,4 +1,4 @@
-use dice_core::{DataFile, Error, ErrorKind, RowIds, Version};
+use dice_core::{Billing, DataFile, Error, ErrorKind, RowIds, Version};
 use dice_layer::Counts;
 use serde::{Deserialize, Serialize};
 
@@ -52,6 +52,12 @@ pub struct TableReport {
     /// Why all rows were loaded afresh, if they were.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub load: Option<String>,
+    /// How the source was read and why, where it has a choice; or why it was not.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub read: Option<String>,
+    /// What reading the source was charged.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub billing: Option<Billing>,
     pub seconds: f64,
     /// What kept the table from being read and committed.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -71,6 +77,8 @@ pub struct TargetReport {
     pub volume: Volume,
     /// The values that `out_of_range` changed.
     pub out_of_range: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub billing: Option<Billing>,
     pub seconds: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<Error>,

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
 
-use dice_core::{Error, ErrorKind, Result, Version};
+use dice_core::{Billing, Error, ErrorKind, Result, Version};
 use dice_layer::{Claim, Counts, Draft, JobLayer, Manifest, Table};
 use futures::future::join_all;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -39,6 +39,8 @@ struct Synced {
     bytes_read: u64,
     counts: Counts,
     load: Option<String>,
+    read: Option<String>,
+    billing: Option<Billing>,
     early: EarlyLoads,
 }
 
@@ -93,7 +95,8 @@ impl Run {
         let log = self.layer.table(&table.name);
         let mut report = TableReport { name: table.name.clone(), ..Default::default() };
         let (head, mut early) = match self.sync(&table, &log).await {
-            Ok(Synced { head, rows_read, bytes_read, counts, load, early }) => {
+            Ok(Synced { head, rows_read, bytes_read, counts, load, read, billing, early }) => {
+                (report.read, report.billing) = (read, billing);
                 (report.rows_read, report.bytes_read, report.counts, report.load) =
                     (rows_read, bytes_read, counts, load);
                 (Some(head), early)
@@ -126,8 +129,8 @@ impl Run {
                     let mut report = TargetReport { name, table: table.places[i].table.clone(), ..Default::default() };
                     match delivered.await {
                         Ok((action, volume, receipt)) => {
-                            (report.action, report.volume, report.out_of_range) =
-                                (Some(action), volume, receipt.out_of_range)
+                            (report.action, report.volume) = (Some(action), volume);
+                            (report.out_of_range, report.billing) = (receipt.out_of_range, receipt.billing);
                         }
                         Err(error) => report.error = Some(run.explain(error).await),
                     }
@@ -182,15 +185,25 @@ impl Run {
         let head = log.head().await?;
         // The check comes after the head is read, so a commit of a newer run is never built upon.
         self.claim.check().await?;
-        let Intent { snapshot, definition, load } = self.pipeline.open(table, head.as_ref(), as_text).await?;
+        let Intent { mut snapshot, definition, load } = self.pipeline.open(table, head.as_ref(), as_text).await?;
+        let (mut base, mut last_stamp) = (None, None);
+        if let Some(head) = head.as_ref().filter(|_| load.is_none()) {
+            last_stamp = base.insert(log.version(head).await?).source_state().await?;
+        }
+        let stamp = snapshot.stamp().unwrap_or_default();
+        let is_same_stamp = last_stamp.unwrap_or_default() == stamp;
+        if let Some(head) = head.clone().filter(|_| is_same_stamp && !stamp.is_empty()) {
+            let read = Some("not at all, because the source says that the table is unmodified".to_owned());
+            let (counts, early) = Default::default();
+            return Ok(Synced { head, rows_read: 0, bytes_read: 0, counts, load, read, billing: None, early });
+        }
         let estimated_rows = snapshot.estimated_rows();
         (options.observer)(&table.name, Event::Reading { estimated_rows });
+        snapshot.start().await?;
+        let (read, billing) = (snapshot.method(), snapshot.billing());
 
-        let (draft, earlier, (early, feed)) = match head.as_ref().filter(|_| load.is_none()) {
-            Some(head) => {
-                let base = log.version(head).await?;
-                (Draft::change(log, &self.claim, base.clone()), Some(base), Default::default())
-            }
+        let (draft, earlier, (early, feed)) = match base {
+            Some(base) => (Draft::change(log, &self.claim, base.clone()), Some(base), Default::default()),
             None => {
                 let comparable = |head: &&Manifest| {
                     let (was, now) = (&head.definition, &definition);
@@ -207,20 +220,21 @@ impl Run {
         let draft = &*started.insert(draft);
 
         let detector = Detector::new(self, &table.name, draft, snapshot, feed).await?;
-        let detected = detector.detect(earlier).await?;
+        let mut detected = detector.detect(earlier).await?;
+        detected.outcome.source_state = (!is_same_stamp).then(|| stamp.into());
         let bytes_read = detector.bytes_read();
         let (rows_read, counts) = (detected.rows_read, Counts::from(&detected.outcome.changes));
         if let Some(head) = head {
             let limit = table.settings.max_deletes.unwrap_or_default();
             Loss::new(&head, rows_read, detected.gone).check(&table.name, log, limit, options).await?;
-            if load.is_none() && detected.outcome.changes.is_empty() {
-                return Ok(Synced { head, rows_read, bytes_read, counts, load, early });
+            if load.is_none() && detected.outcome.changes.is_empty() && is_same_stamp {
+                return Ok(Synced { head, rows_read, bytes_read, counts, load, read, billing, early });
             }
         }
         detector.store(&detected.outcome.changes).await?;
         drop(detector);
         let head = draft.commit(detected.outcome, rows_read).await?.manifest.clone();
         early.committed(&head);
-        Ok(Synced { head, rows_read, bytes_read, counts, load, early })
+        Ok(Synced { head, rows_read, bytes_read, counts, load, read, billing, early })
     }
 }

@@ -44,7 +44,7 @@ impl FilesTarget {
 impl Target for FilesTarget {
     /// Many file systems, and many of the programs that read Parquet, ignore case in tables' names.
     fn naming(&self) -> Naming {
-        Naming { max_bytes: usize::MAX, tables_ignore_case: true, columns_ignore_case: false }
+        Naming { tables_ignore_case: true, ..Naming::FREE }
     }
 
     async fn locate(&self) -> Result<Option<(String, String)>> {

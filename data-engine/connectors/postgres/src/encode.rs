@@ -97,7 +97,7 @@ fn binary(out: &mut Vec<u8>, value: Value, is_jsonb: bool) {
         }
         Value::Text(text) => field(out, text.as_bytes()),
         Value::Bytes(bytes) | Value::Uuid(bytes) => field(out, bytes),
-        Value::List(..) => unreachable!("lists are written as text"),
+        Value::List(..) | Value::Struct(..) => unreachable!("lists and structs are written as text"),
     }
 }
 
@@ -105,7 +105,8 @@ fn text(out: &mut Vec<u8>, value: Value, sql_type: &str) {
     match value {
         Value::Null => out.extend_from_slice(b"\\N"),
         Value::Text(text) => escape(out, text),
-        Value::Bytes(_) => escape(out, &value.to_string()),
+        Value::Bytes(_) | Value::Struct(..) => escape(out, &value.to_string()),
+        Value::List(..) if sql_type == "json" => escape(out, &value.to_string()),
         Value::List(elements, range) => {
             let element = |i| match elements.get(i) {
                 Value::Null => "NULL".to_owned(),

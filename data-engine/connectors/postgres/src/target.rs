@@ -68,7 +68,7 @@ fn add_key(table: &TableName, key: &[&str]) -> String {
 
 #[async_trait]
 impl TargetDialect for Postgres {
-    const NAMING: Naming = Naming { max_bytes: 63, tables_ignore_case: false, columns_ignore_case: false };
+    const NAMING: Naming = Naming { max_bytes: 63, ..Naming::FREE };
     const ROW_ADDRESS: &'static str = "ctid";
     const LOADS_EARLY: bool = true;
 

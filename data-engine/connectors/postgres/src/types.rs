@@ -128,7 +128,8 @@ pub fn declaration(logical: &LogicalType) -> String {
         Interval => "interval",
         Uuid => "uuid",
         // jsonb would reorder keys and drop repeated ones.
-        Json => "json",
+        Json | Struct(_) => "json",
+        List(element) if matches!(**element, Struct(_) | List(_)) => "json",
         List(element) => return format!("{}[]", declaration(element)),
     }
     .to_owned()
@@ -139,7 +140,7 @@ pub fn writes_binary(logical: &LogicalType, declared: &str) -> bool {
     let base = declared.split('(').next().unwrap_or_default();
     !declared.ends_with("[]")
         && match logical {
-            LogicalType::Numeric | LogicalType::Interval | LogicalType::List(_) => false,
+            LogicalType::Numeric | LogicalType::Interval | LogicalType::List(_) | LogicalType::Struct(_) => false,
             LogicalType::Text => ["text", "character varying", "character", "bpchar"].contains(&base),
             LogicalType::Decimal { .. } => base == "numeric",
             _ => true,

@@ -2,7 +2,7 @@
 //! and staging, merging and marking deliveries. A database supplies a dialect and a codec.
 
 mod pool;
-mod selection;
+pub mod selection;
 mod source;
 mod target;
 

@@ -14,7 +14,7 @@ const SIGNATURE: &str = "/* kept by dice */";
 
 #[async_trait]
 impl TargetDialect for Sqlite {
-    const NAMING: Naming = Naming { max_bytes: usize::MAX, tables_ignore_case: true, columns_ignore_case: true };
+    const NAMING: Naming = Naming { tables_ignore_case: true, columns_ignore_case: true, ..Naming::FREE };
     const ROW_ADDRESS: &'static str = "_rowid_";
     const LOADS_EARLY: bool = false;
 

@@ -89,7 +89,7 @@ pub fn declaration(logical: &LogicalType) -> String {
         Time => "TIME",
         Timestamp => "DATETIME",
         TimestampTz => "TIMESTAMPTZ",
-        Text | Interval | Uuid | Json | List(_) => "TEXT",
+        Text | Interval | Uuid | Json | List(_) | Struct(_) => "TEXT",
     }
     .to_owned()
 }

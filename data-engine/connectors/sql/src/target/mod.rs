@@ -82,7 +82,7 @@ impl<D: TargetDialect> SqlTarget<D> {
     }
 
     async fn write(&self, delivery: Delivery, rows: Rows) -> Result<Receipt> {
-        let (database, Delivery { table, found, writer, permit }) = (&self.pool.database, delivery);
+        let (database, Delivery { table, found, writer, permit, .. }) = (&self.pool.database, delivery);
         let mut session = self.pool.acquire().await?;
         let name = self.name(&mut session, &table.name).await?;
         self.prepared.get_or_try_init(|| database.prepare(&mut session, &name.schema, writer)).await?;
