@@ -3,7 +3,10 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 use clap::{Args, Parser, Subcommand, ValueHint};
 
-const EXIT_STATUS: &str = "Exit status: 0 done, 1 failed, 2 bad usage or config, 3 held.";
+use crate::remote::{AuditCommand, ConnectionCommand, JobCommand, ServerFlags, TokenCommand};
+use crate::serve::Serve;
+
+pub const EXIT_STATUS: &str = "Exit status: 0 done, 1 failed, 2 bad usage or config, 3 held.";
 
 /// Mirrors databases into databases and Parquet, moving only what changed.
 #[derive(Parser)]
@@ -71,22 +74,64 @@ pub enum Command {
         #[arg(short, long, value_name = "JOB.json")]
         output: Option<PathBuf>,
     },
+    /// Store jobs, schedule them, and serve the gRPC API
+    Serve(Serve),
+    /// Manage a server's jobs and runs
+    Job {
+        #[command(subcommand)]
+        command: JobCommand,
+        #[command(flatten)]
+        server: ServerFlags,
+    },
+    /// Manage a server's connections
+    Connection {
+        #[command(subcommand)]
+        command: ConnectionCommand,
+        #[command(flatten)]
+        server: ServerFlags,
+    },
+    /// Manage a server's tokens
+    Token {
+        #[command(subcommand)]
+        command: TokenCommand,
+        #[command(flatten)]
+        server: ServerFlags,
+    },
+    /// List the changes made on a server, newest first
+    Audit {
+        #[command(flatten)]
+        command: AuditCommand,
+        #[command(flatten)]
+        server: ServerFlags,
+    },
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Args)]
-pub struct JobInputs {
+pub struct VariableFlags {
     /// The value of ${var:NAME}
     #[arg(long = "var", value_name = "NAME=VALUE", value_parser = variable)]
-    pub variables: Vec<(String, String)>,
+    variables: Vec<(String, String)>,
+}
+
+impl VariableFlags {
+    pub fn values(&self) -> dice_job_spec::Variables {
+        self.variables.iter().cloned().collect()
+    }
+}
+
+#[derive(Args)]
+pub struct JobInputs {
+    #[command(flatten)]
+    pub variables: VariableFlags,
     /// A JSON file of the connections that jobs name
     #[arg(long, value_name = "FILE", env = "DICE_CONNECTIONS", value_hint = ValueHint::FilePath)]
     pub connections: Option<PathBuf>,
 }
 
 #[derive(Args)]
-pub struct RunFlags {
+pub struct Scope {
     /// Only this table; may be repeated
     #[arg(long = "table", value_name = "TABLE")]
     pub tables: Vec<String>,
@@ -96,9 +141,27 @@ pub struct RunFlags {
     /// Approve the deletes for which a table was held
     #[arg(long)]
     pub allow_deletes: bool,
+}
+
+impl From<&Scope> for dice_proto::RunOptions {
+    fn from(scope: &Scope) -> Self {
+        Self { tables: scope.tables.clone(), full: scope.full, allow_deletes: scope.allow_deletes }
+    }
+}
+
+#[derive(Args)]
+pub struct RunFlags {
+    #[command(flatten)]
+    pub scope: Scope,
     /// The folder of the file layer [default: $DICE_HOME/layer]
     #[arg(long, value_name = "URL", env = "DICE_LAYER", hide_env_values = true, value_hint = ValueHint::DirPath)]
     pub layer: Option<String>,
+    #[command(flatten)]
+    pub budget: Budget,
+}
+
+#[derive(Args)]
+pub struct Budget {
     /// The memory budget; beyond it, data spills to $DICE_HOME/scratch [default: 512MB]
     #[arg(long, value_name = "SIZE", env = "DICE_MEMORY", value_parser = memory)]
     pub memory: Option<usize>,

@@ -19,7 +19,7 @@ pub fn read_text(path: &Path) -> Result<String> {
     Ok(text)
 }
 
-fn located(path: &Path) -> impl Fn(Problems) -> Error {
+pub fn located(path: &Path) -> impl Fn(Problems) -> Error {
     |problems| Error::config(problems.render(&path.display().to_string()))
 }
 
@@ -28,29 +28,23 @@ fn folder(file: &Path) -> PathBuf {
 }
 
 impl JobInputs {
-    pub fn variables(&self) -> Variables {
-        self.variables.iter().cloned().collect()
-    }
-
     pub fn connections(&self) -> Result<Option<Connections>> {
-        let parse = |path: &PathBuf| Connections::parse(&read_text(path)?, &self.variables()).map_err(located(path));
+        let parse =
+            |path: &PathBuf| Connections::parse(&read_text(path)?, &self.variables.values()).map_err(located(path));
         self.connections.as_ref().map(parse).transpose()
     }
 
     pub fn load(&self, path: &Path) -> Result<(Job, Registry)> {
-        let mut job = Job::parse(&read_text(path)?, &self.variables()).map_err(located(path))?;
+        let mut job = Job::parse(&read_text(path)?, &self.variables.values()).map_err(located(path))?;
         self.connections()?.unwrap_or_default().apply(&mut job).map_err(|why| Error::config(why).at(path.display()))?;
         let connections_folder = self.connections.as_deref().map(folder).unwrap_or_default();
         Ok((job, Registry { job_folder: folder(path), connections_folder }))
     }
 }
 
-/// A source or target for a URL or path. A path to anything but a database is of the type `otherwise`.
-pub fn endpoint(place: &str, otherwise: &str) -> Result<Value> {
-    let resolved = dice_core::resolve(&Template::new(place), Path::new(""))?;
-    if !resolved.expose().contains("://")
-        && ["host=", "dbname=", "password="].iter().any(|key| resolved.expose().contains(key))
-    {
+/// The type of a URL or path. A path to anything but a database is of the type `otherwise`.
+pub fn kind_of<'a>(place: &str, otherwise: &'a str) -> Result<&'a str> {
+    if !place.contains("://") && ["host=", "dbname=", "password="].iter().any(|key| place.contains(key)) {
         return Err(
             Error::config("libpq's key=value form is not supported").remedy("write postgres://USER@HOST/DATABASE")
         );
@@ -60,13 +54,18 @@ pub fn endpoint(place: &str, otherwise: &str) -> Result<Value> {
             .extension()
             .is_some_and(|end| ["db", "sqlite", "sqlite3"].iter().any(|e| end.eq_ignore_ascii_case(e)))
     };
-    let kind = match resolved.expose().split_once("://") {
+    Ok(match place.split_once("://") {
         Some(("postgres" | "postgresql", _)) => "postgres",
         Some(("sqlite", _)) => "sqlite",
-        None | Some(("file", _)) if is_database_file(resolved.expose()) => "sqlite",
+        None | Some(("file", _)) if is_database_file(place) => "sqlite",
         None | Some(("file", _)) => otherwise,
         Some(_) => return Err(Error::config("a source or target must be a postgres:// URL or a local path")),
-    };
+    })
+}
+
+/// A source or target for a URL or path.
+pub fn endpoint(place: &str, otherwise: &str) -> Result<Value> {
+    let kind = kind_of(dice_core::resolve(&Template::new(place), Path::new(""))?.expose(), otherwise)?;
     // An absolute path means the same wherever the job is run from.
     if kind != "postgres" && !place.contains("://") && !place.contains("${") {
         let absolute = std::path::absolute(place).map_err(Error::config)?;

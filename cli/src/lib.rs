@@ -1,16 +1,21 @@
-//! The `dice` command. Results go to standard output; progress and errors to standard error.
+//! The `dice` and `dice-data-engine` commands. Results go to standard output; progress and errors to standard error.
 
 mod args;
 mod commands;
+mod data_engine;
+mod init;
 mod job_file;
 mod output;
 mod progress;
+mod remote;
+mod serve;
 
 use std::process::ExitCode;
 
 use clap::Parser;
 use dice_core::{Error, ErrorKind};
-use dice_pipeline::Status;
+use dice_metadata_engine::Program;
+use dice_pipeline::{RunReport, Status};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -39,7 +44,21 @@ impl From<&Error> for Exit {
     }
 }
 
-pub fn main() -> ExitCode {
+impl From<&RunReport> for Exit {
+    fn from(report: &RunReport) -> Self {
+        report.error.as_ref().map_or(report.status.into(), Self::from)
+    }
+}
+
+pub fn data_engine() -> ExitCode {
+    let command = data_engine::Command::parse();
+    finish(command.execute())
+}
+
+pub fn dice() -> ExitCode {
+    if std::env::args_os().next().is_some_and(|name| name == Program::NAME) {
+        return data_engine();
+    }
     let cli = args::Cli::try_parse().unwrap_or_else(|error| {
         // clap repeats the argument that it did not expect, which may be a URL with its password.
         let message = error.render().to_string();
@@ -51,12 +70,20 @@ pub fn main() -> ExitCode {
         }
         error.exit()
     });
-    let runtime = tokio::runtime::Runtime::new().expect("the operating system provides threads");
-    let exit = runtime.block_on(async {
-        let exit = commands::execute(&cli).await.unwrap_or_else(|error| {
+    finish(async {
+        commands::execute(&cli).await.unwrap_or_else(|error| {
             output::failure(&error, cli.json);
             Exit::from(&error)
-        });
+        })
+    })
+}
+
+fn finish(command: impl Future<Output = Exit>) -> ExitCode {
+    // Dependencies bring more than one provider, and rustls then panics unless told which to use.
+    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+    let runtime = tokio::runtime::Runtime::new().expect("the operating system provides threads");
+    let exit = runtime.block_on(async {
+        let exit = command.await;
         dice_connectors::shut_down().await;
         exit
     });

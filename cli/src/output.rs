@@ -3,8 +3,10 @@
 use std::io::Write;
 
 use dice_core::{Error, ErrorKind};
-use dice_pipeline::{Plan, RunReport, Status, TableReport, TargetAction};
+use dice_pipeline::{RunReport, Status, TableReport, TargetAction};
+use dice_proto::{Plan, Problem};
 use indicatif::HumanCount;
+use itertools::Itertools;
 use serde::Serialize;
 
 /// A reader that has gone, as after `| head`, is no failure of ours.
@@ -94,18 +96,39 @@ fn outcome(table: &TableReport) -> String {
     if notes.is_empty() { "up to date".to_owned() } else { notes.join("; ") }
 }
 
-pub fn summary(report: &RunReport) -> String {
-    let counts = |t: &TableReport| [t.rows_read, t.counts.inserted, t.counts.updated, t.counts.deleted];
-    let mut rows = vec![["TABLE", "READ", "INSERTED", "UPDATED", "DELETED", "RESULT"].map(str::to_owned)];
-    for table in &report.tables {
-        let [read, inserted, updated, deleted] = counts(table).map(|count| HumanCount(count).to_string());
-        rows.push([table.name.clone(), read, inserted, updated, deleted, outcome(table)]);
-    }
-    let [name, a, b, c, d] = [0, 1, 2, 3, 4].map(|i| rows.iter().map(|row| row[i].chars().count()).max().unwrap_or(0));
-    let line = |[table, read, inserted, updated, deleted, result]: &[String; 6]| {
-        format!("{table:name$}  {read:>a$}  {inserted:>b$}  {updated:>c$}  {deleted:>d$}  {result}\n")
+/// Columns as wide as their content. One whose title starts with `>` is aligned to the right.
+pub fn grid(titles: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
+    let header = titles.iter().map(|title| title.trim_start_matches('>').to_owned()).collect();
+    let rows = [header].into_iter().chain(rows).collect::<Vec<Vec<_>>>();
+    let widths =
+        (0..titles.len()).map(|i| rows.iter().map(|row| row[i].chars().count()).max().unwrap_or(0)).collect_vec();
+    let cell = |(i, text): (usize, &String)| match (titles[i].starts_with('>'), widths[i].min(u16::MAX.into())) {
+        (true, width) => format!("{text:>width$}"),
+        (false, width) => format!("{text:width$}"),
     };
-    let grid: String = rows.iter().filter(|_| !report.tables.is_empty()).map(line).collect();
+    rows.iter().map(|row| row.iter().enumerate().map(cell).join("  ").trim_end().to_owned() + "\n").collect()
+}
+
+fn counts(table: &TableReport) -> [u64; 4] {
+    [table.rows_read, table.counts.inserted, table.counts.updated, table.counts.deleted]
+}
+
+/// A table's result, for a run's log.
+pub fn table_line(table: &TableReport) -> String {
+    let ([read, inserted, updated, deleted], name) = (counts(table), &table.name);
+    format!(
+        "table {name}: {read} rows read, {inserted} inserted, {updated} updated, {deleted} deleted; {}",
+        outcome(table)
+    )
+}
+
+pub fn summary(report: &RunReport) -> String {
+    let row = |table: &TableReport| {
+        let [read, inserted, updated, deleted] = counts(table).map(|count| HumanCount(count).to_string());
+        vec![table.name.clone(), read, inserted, updated, deleted, outcome(table)]
+    };
+    let titles = ["TABLE", ">READ", ">INSERTED", ">UPDATED", ">DELETED", "RESULT"];
+    let grid = if report.tables.is_empty() { String::new() } else { grid(&titles, report.tables.iter().map(row)) };
     let [read, inserted, updated, deleted] =
         [0, 1, 2, 3].map(|i| HumanCount(report.tables.iter().map(|table| counts(table)[i]).sum()));
     printable(&format!(
@@ -117,7 +140,7 @@ pub fn summary(report: &RunReport) -> String {
 }
 
 pub fn plan(plan: &Plan) -> String {
-    let problem = |error: &Error| format!("{}: {error}", if error.kind == ErrorKind::Held { "HELD" } else { "FAILS" });
+    let problem = |error: &Problem| format!("{}: {error}", if error.kind == "held" { "HELD" } else { "FAILS" });
     let mut lines: Vec<_> = plan.warnings.iter().map(|warning| format!("warning: {warning}")).collect();
     for table in &plan.tables {
         if let Some(error) = &table.error {
@@ -130,20 +153,19 @@ pub fn plan(plan: &Plan) -> String {
             Some(reason) => format!("{}: load {size} ({reason})", table.name),
             None => format!("{}: compare {size} with commit {}", table.name, table.commit.unwrap_or_default()),
         });
-        let columns: Vec<_> =
-            table.columns.iter().map(|column| format!("{} {}", column.name, column.logical)).collect();
+        let columns: Vec<_> = table.columns.iter().map(|column| format!("{} {}", column.name, column.r#type)).collect();
         let key = if table.key.is_empty() { "none; whole rows are compared".to_owned() } else { table.key.join(", ") };
         lines.extend([format!("  key      {key}"), format!("  columns  {}", columns.join(", "))]);
         for target in &table.targets {
-            let action = match &target.action {
-                None => target.error.as_ref().map(problem).unwrap_or_default(),
-                Some(TargetAction::None) => "apply any changes".to_owned(),
-                Some(TargetAction::Create) => "create".to_owned(),
-                Some(TargetAction::Merge { since }) => format!("catch up from commit {since}"),
-                Some(TargetAction::Reload { reason }) => format!("reload ({reason})"),
-                Some(TargetAction::Adopt { deletes }) => format!("adopt, which DELETES its {deletes}"),
+            let action = match target.action() {
+                "none" => "apply any changes".to_owned(),
+                "merge" => format!("catch up from commit {}", target.since()),
+                "reload" => format!("reload ({})", target.reason()),
+                "adopt" => format!("adopt, which DELETES its {}", target.deletes()),
+                other => target.error.as_ref().map_or(other.to_owned(), problem),
             };
             lines.push(format!("  target   {}, as {}: {action}", target.name, target.table));
+            lines.extend(target.statements.iter().flat_map(|sql| sql.lines()).map(|line| format!("    {line}")));
         }
     }
     printable(&(lines.join("\n") + "\n"))

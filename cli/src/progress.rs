@@ -5,6 +5,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use dice_pipeline::Event;
+use dice_proto::TableProgress;
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
 use crate::output::printable;
@@ -37,12 +38,37 @@ impl Progress {
             Event::RowsRead(rows) => bar.inc(rows),
             Event::Committing => bar.set_style(style("{human_pos} rows read, committing")),
             Event::Delivering => bar.set_style(style("delivering")),
-            Event::Done(_) => {
-                bar.finish_and_clear();
-                self.display.remove(bar);
-                bars.remove(table);
+            Event::Done(_) => bars.remove(table).into_iter().for_each(|bar| self.remove(&bar)),
+        }
+    }
+
+    /// Shows what a server says is under way.
+    pub fn mirror(&self, tables: &[TableProgress]) {
+        let mut bars = self.bars.lock().unwrap();
+        bars.extract_if(|name, _| tables.iter().all(|table| table.name != *name))
+            .for_each(|(_, bar)| self.remove(&bar));
+        drop(bars);
+        for TableProgress { name, step, rows_read, estimated_rows } in tables {
+            let shown = self.bars.lock().unwrap().get(name).map(ProgressBar::position);
+            if shown.is_none_or(|shown| shown > *rows_read) {
+                self.show(name, Event::Reading { estimated_rows: *estimated_rows });
+            }
+            self.show(name, Event::RowsRead(rows_read - shown.filter(|shown| shown <= rows_read).unwrap_or(0)));
+            match step.as_str() {
+                "committing" => self.show(name, Event::Committing),
+                "delivering" => self.show(name, Event::Delivering),
+                _ => {}
             }
         }
+    }
+
+    pub fn note(&self, line: &str) {
+        self.display.suspend(|| eprintln!("{}", printable(line)));
+    }
+
+    fn remove(&self, bar: &ProgressBar) {
+        bar.finish_and_clear();
+        self.display.remove(bar);
     }
 
     pub fn clear(&self) {

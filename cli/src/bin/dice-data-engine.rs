@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    dice_cli::main()
+    dice_cli::data_engine()
 }
