@@ -5,7 +5,7 @@ use std::io::Write;
 use dice_core::{Error, ErrorKind};
 use dice_pipeline::{RunReport, Status, TableReport, TargetAction};
 use dice_proto::{Plan, Problem};
-use indicatif::HumanCount;
+use indicatif::{HumanBytes, HumanCount};
 use itertools::Itertools;
 use serde::Serialize;
 
@@ -91,7 +91,9 @@ fn outcome(table: &TableReport) -> String {
         };
         let changed =
             if target.out_of_range > 0 { format!(", {} out of range", target.out_of_range) } else { String::new() };
-        notes.push(format!("{}: {done}{changed}", target.name));
+        let billed = target.billing.as_ref().filter(|billing| billing.bytes_billed > 0);
+        let billed = billed.map(|billing| format!(", {} billed", HumanBytes(billing.bytes_billed))).unwrap_or_default();
+        notes.push(format!("{}: {done}{changed}{billed}", target.name));
     }
     if notes.is_empty() { "up to date".to_owned() } else { notes.join("; ") }
 }
@@ -156,6 +158,7 @@ pub fn plan(plan: &Plan) -> String {
         let columns: Vec<_> = table.columns.iter().map(|column| format!("{} {}", column.name, column.r#type)).collect();
         let key = if table.key.is_empty() { "none; whole rows are compared".to_owned() } else { table.key.join(", ") };
         lines.extend([format!("  key      {key}"), format!("  columns  {}", columns.join(", "))]);
+        lines.extend(table.read.iter().map(|method| format!("  read     {method}")));
         for target in &table.targets {
             let action = match target.action() {
                 "none" => "apply any changes".to_owned(),

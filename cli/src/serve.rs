@@ -36,6 +36,9 @@ pub struct Serve {
     /// Listen on any address without TLS, because a proxy in front does it
     #[arg(long)]
     behind_proxy: bool,
+    /// Make no admin token, as for a further engine on a store that has one
+    #[arg(long)]
+    no_admin_token: bool,
     /// The most runs at once [default: the number of cores, and at least 4]
     #[arg(long, value_name = "N")]
     max_runs: Option<NonZeroUsize>,
@@ -72,6 +75,13 @@ fn data_engine() -> Result<Program> {
     Ok(Program(Some(own.with_file_name(Program::NAME)).filter(|sibling| sibling.exists()).unwrap_or(own)))
 }
 
+fn without_login(store: &str) -> String {
+    match url::Url::parse(store) {
+        Ok(url) => format!("{}://{}{}", url.scheme(), url.host_str().unwrap_or_default(), url.path()),
+        Err(_) => dice_job_spec::redact(store).into_owned(),
+    }
+}
+
 impl Serve {
     pub async fn execute(&self) -> Result<Exit> {
         tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false).init();
@@ -80,6 +90,7 @@ impl Serve {
         let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
         let settings = Settings {
             home: home.clone(),
+            makes_admin_token: !self.no_admin_token,
             layer: layer.clone(),
             data_engine: match self.launcher {
                 Launcher::Process => data_engine()?,
@@ -103,10 +114,15 @@ impl Serve {
         let server = Server::start(settings, &store, listen).await.map_err(error)?;
         // Now, rather than with every run.
         crate::commands::layer(Some(&layer))?;
+        let token = if self.no_admin_token {
+            String::new()
+        } else {
+            format!("  token  {}\n", home.join(ADMIN_TOKEN_FILE).display())
+        };
         output::print(&format!(
-            "dice is serving at {}\nThe admin token is in {}\n",
+            "dice is serving at {}\n  store  {}\n  layer  {layer}\n{token}",
             server.url,
-            home.join(ADMIN_TOKEN_FILE).display()
+            without_login(&store)
         ));
         server.run(stop).await.map(|()| Exit::Done).map_err(error)
     }

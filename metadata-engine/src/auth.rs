@@ -12,6 +12,8 @@ use crate::Result;
 use crate::records::{AuditRecord, Batch, Db, Time, TokenRecord, digest, new_id, now};
 
 pub const ADMIN_TOKEN_FILE: &str = "admin.token";
+/// The author of what the engine does by itself.
+const ENGINE: &str = "dice serve";
 pub const ALL_TEAMS: &str = "*";
 pub const USER_TOKEN: &str = "dice";
 pub const RUN_TOKEN: &str = "dicerun";
@@ -134,11 +136,12 @@ pub async fn ensure_admin_token(db: &Db, home: &Path) -> Result<()> {
                 role: Role::Admin,
                 teams: vec![ALL_TEAMS.to_owned()],
                 description: ADMIN_TOKEN_FILE.to_owned(),
+                author: ENGINE.to_owned(),
                 created_at: now(),
                 expires_at: None,
                 revoked_at: None,
             });
-            audit(&mut batch, "dice serve".into(), "token.create", &format!("tokens/{id}"), None, "admin of *".into());
+            audit(&mut batch, ENGINE.into(), "token.create", &format!("tokens/{id}"), None, "admin of *".into());
         }
         Ok((batch, ()))
     })

@@ -24,9 +24,19 @@ use tokio_util::sync::CancellationToken;
 /// Errors are those of the API, whoever ends up hearing of them.
 pub type Result<T, E = tonic::Status> = std::result::Result<T, E>;
 
+/// Whether a URL can only mean this machine.
+pub fn is_loopback(url: &url::Url) -> bool {
+    match url.host() {
+        Some(url::Host::Ipv4(address)) => address.is_loopback() || address.is_unspecified(),
+        Some(url::Host::Ipv6(address)) => address.is_loopback() || address.is_unspecified(),
+        host => host == Some(url::Host::Domain("localhost")),
+    }
+}
+
 pub struct Settings {
     /// Holds the admin token.
     pub home: PathBuf,
+    pub makes_admin_token: bool,
     /// Where workers keep the jobs' state.
     pub layer: String,
     pub data_engine: Program,

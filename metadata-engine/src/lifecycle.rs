@@ -110,7 +110,9 @@ impl Engine {
     /// Also tells the job, and makes due the jobs that have waited for this one. The caller writes the run.
     async fn finish(&self, batch: &mut Batch, run: &mut RunRecord, status: Status) -> Result<()> {
         let finished_at = now();
-        (run.status, run.finished_at, run.waiting, run.is_unseen) = (status, Some(finished_at), None, false);
+        // The scheduler has a queued run in its memory, and must hear that it is gone.
+        run.is_unseen = run.status == Status::Queued;
+        (run.status, run.finished_at, run.waiting) = (status, Some(finished_at), None);
         match run.error.clone() {
             Some(error) => run.log("error", format!("{}: {error}", status.word())),
             None => run.log("info", status.word()),
@@ -124,7 +126,7 @@ impl Engine {
         if status == Status::Succeeded && run.options.tables.is_empty() {
             job.last_success = Some(finished_at);
             for mut follower in
-                self.db.get_all::<JobRecord>(job.followers.clone()).await?.into_iter().filter(|f| !f.paused)
+                self.db.lenient().get_all::<JobRecord>(job.followers.clone()).await?.into_iter().filter(|f| !f.paused)
             {
                 follower.satisfied.insert(job.name.clone());
                 if follower.after().iter().all(|name| follower.satisfied.contains(name)) {

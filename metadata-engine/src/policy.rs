@@ -100,6 +100,11 @@ pub fn check(job: &Job, confined: bool, connections: &ConnectionsByName) -> Resu
             let message = format!("`query` and `where` need a grant of raw SQL on connection `{name}` to {whom}");
             return Err(Status::permission_denied(message));
         }
+        if confined && !usage.is_source && !connection.writable {
+            return Err(Status::permission_denied(format!(
+                "connection `{name}` may only be read; an admin can make it --writable"
+            )));
+        }
         let uses = reach.connections.iter().filter(|other| other.name == *name).count();
         if uses > connection.budget as usize {
             let message =

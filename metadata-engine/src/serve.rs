@@ -74,7 +74,9 @@ impl Server {
         let home = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&settings.home);
         home.map_err(|error| Status::failed_precondition(format!("{}: {error}", settings.home.display())))?;
         let db = Db::new(store::open(store).await?);
-        auth::ensure_admin_token(&db, &settings.home).await?;
+        if settings.makes_admin_token {
+            auth::ensure_admin_token(&db, &settings.home).await?;
+        }
         let launcher =
             ProcessLauncher { program: settings.data_engine.clone(), engine_url: format!("http://{for_workers}") };
         let engine = Arc::new(Engine {

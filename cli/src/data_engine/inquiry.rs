@@ -60,7 +60,7 @@ async fn test(mut work: Work) -> TestConnectionResponse {
         let Prepared { job, registries } = Prepared::new(&work)?;
         let target = registries[1].target(&job.targets[0])?;
         target.locate().await?;
-        target.inspect("_dice_test").await.map(|_| "it can be reached".to_owned())
+        target.inspect("_dice_test").await.map(|_| "nothing is in the way of writing there".to_owned())
     };
     let detail: Result<String> = detail.await;
     TestConnectionResponse {

@@ -16,7 +16,7 @@ pub enum TokenCommand {
     Create {
         #[arg(long, value_parser = ["viewer", "editor", "admin"])]
         role: String,
-        /// A team, or '*' for all; may be repeated [default for an admin: all]
+        /// A team, or '*' for all; may be repeated [default for an admin: your own]
         #[arg(long = "team", value_name = "TEAM", value_delimiter = ',')]
         teams: Vec<String>,
         /// Who or what uses it, for revisions and the audit log
@@ -59,11 +59,12 @@ fn table(tokens: &[Token]) -> String {
             role,
             token.teams.join(","),
             moment(token.create_time),
+            token.author.clone(),
             state,
             token.description.clone(),
         ]
     };
-    grid(&["ID", "ROLE", "TEAMS", "CREATED", "STATE", "DESCRIPTION"], tokens.iter().map(row))
+    grid(&["ID", "ROLE", "TEAMS", "CREATED", "BY", "STATE", "DESCRIPTION"], tokens.iter().map(row))
 }
 
 impl TokenCommand {
@@ -71,15 +72,13 @@ impl TokenCommand {
         match self {
             Self::Create { role, teams, description, expires } => {
                 let role = Role::from_str_name(&role.to_uppercase()).unwrap_or_default();
-                let teams = match teams.is_empty() {
-                    false => teams.clone(),
-                    true if role == Role::Admin => vec!["*".to_owned()],
-                    true => return Err(Error::config("give --team TEAM, or --team '*' for all teams")),
-                };
+                if teams.is_empty() && role != Role::Admin {
+                    return Err(Error::config("give --team TEAM, or --team '*' for all teams"));
+                }
                 let expire_time = expires.map(|span| (Utc::now() + span.duration()).into());
                 let token = Some(Token {
                     role: role.into(),
-                    teams,
+                    teams: teams.clone(),
                     description: description.clone(),
                     expire_time,
                     ..Default::default()

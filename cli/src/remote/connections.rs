@@ -53,6 +53,9 @@ pub struct Add {
     /// A team that may also use `query` and `where` on it; may be repeated
     #[arg(long = "sql-team", value_name = "TEAM", value_delimiter = ',')]
     sql_teams: Vec<String>,
+    /// Let those teams use it as a target too
+    #[arg(long)]
+    writable: bool,
     /// The only schema that jobs may use; may be repeated
     #[arg(long = "schema", value_name = "SCHEMA")]
     schemas: Vec<String>,
@@ -99,6 +102,7 @@ impl Add {
             folder: Folder::here(Path::new(".")).ok(),
             teams: self.teams.clone(),
             sql_teams: self.sql_teams.clone(),
+            writable: self.writable,
             budget: self.budget.unwrap_or_default(),
             blackouts: self.blackouts.clone(),
             ..Default::default()
@@ -122,12 +126,16 @@ fn table(connections: &[Connection]) -> String {
             r#type.clone(),
             teams.join(","),
             sql_teams.join(","),
+            if connection.writable { "read, write" } else { "read" }.to_owned(),
             schemas.join(","),
             budget.to_string(),
             blackouts.join("; "),
         ]
     };
-    grid(&["NAME", "TYPE", "TEAMS", "SQL TEAMS", "SCHEMAS", ">BUDGET", "BLACKOUTS"], connections.iter().map(row))
+    grid(
+        &["NAME", "TYPE", "TEAMS", "SQL TEAMS", "THEY MAY", "SCHEMAS", ">BUDGET", "BLACKOUTS"],
+        connections.iter().map(row),
+    )
 }
 
 impl Client {
@@ -135,6 +143,9 @@ impl Client {
     async fn source(&self, name: &str, tables: &[String]) -> Result<Option<Source>> {
         let connection =
             reply(self.connections().get_connection(GetConnectionRequest { name: resource(name) })).await?;
+        if !dice_job_spec::SourceConfig::KINDS.contains(&connection.r#type.as_str()) {
+            return Err(Error::config(format!("a connection of type {} cannot be a source", connection.r#type)));
+        }
         let config = json!({ "type": connection.r#type, "connection": name, "tables": tables }).to_string();
         Ok(Some(Source { config, team: connection.teams.into_iter().find(|team| team != "*").unwrap_or_default() }))
     }

@@ -14,7 +14,7 @@ use chrono::{DateTime, Utc};
 use clap::{Args, ValueHint};
 pub use connections::ConnectionCommand;
 use dice_core::{Error, ErrorKind, Result};
-use dice_metadata_engine::ADMIN_TOKEN_FILE;
+use dice_metadata_engine::{ADMIN_TOKEN_FILE, is_loopback};
 use dice_proto::Time;
 pub use jobs::JobCommand;
 use serde::Serialize;
@@ -24,7 +24,7 @@ use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint};
 use tonic::{Code, Status};
-use url::{Host, Url};
+use url::Url;
 
 use crate::output;
 
@@ -72,15 +72,12 @@ impl ServerFlags {
     pub fn connect(&self, as_json: bool) -> Result<Client> {
         let url = Url::parse(&self.server).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
         let url = url.ok_or_else(|| Error::config("the server is a URL such as http://127.0.0.1:7070"))?;
-        let is_local = match url.host() {
-            Some(Host::Ipv4(address)) => address.is_loopback() || address.is_unspecified(),
-            Some(Host::Ipv6(address)) => address.is_loopback() || address.is_unspecified(),
-            host => host == Some(Host::Domain("localhost")),
-        };
         let token = match std::env::var("DICE_TOKEN") {
             Ok(token) => token,
             // This machine's admin token is not for other machines' eyes.
-            Err(_) if !is_local => return Err(Error::config("set DICE_TOKEN for a server on another machine")),
+            Err(_) if !is_loopback(&url) => {
+                return Err(Error::config("set DICE_TOKEN for a server on another machine"));
+            }
             Err(_) => {
                 let file = crate::commands::home()?.join(ADMIN_TOKEN_FILE);
                 let missing = |error| {

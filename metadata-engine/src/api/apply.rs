@@ -11,7 +11,7 @@ use super::{Api, check_etag, id_in, no_job, required};
 use crate::Result;
 use crate::auth::Caller;
 use crate::policy::{self, ConnectionsByName};
-use crate::records::{Batch, Demands, JobRecord, Revision, digest, now};
+use crate::records::{Batch, Demands, JobRecord, Revision, RunRecord, digest, now};
 
 /// Each is written when the job that it follows succeeds.
 const MAX_FOLLOWERS: usize = 400;
@@ -33,7 +33,8 @@ pub struct Wanted {
     folder: Option<String>,
     etag: String,
     mode: Mode,
-    pub restores: Option<u32>,
+    /// The revision that it comes from, and whether that was confined.
+    pub restores: Option<(u32, bool)>,
 }
 
 impl Wanted {
@@ -128,7 +129,13 @@ impl<'a> Changes<'a> {
         if record.digest == digest(config) && same_folder {
             return Ok(Applied { outcome: "unchanged".to_owned(), ..applied });
         }
-        policy::check(job, confined, &self.connections)?;
+        policy::check(
+            job,
+            confined || wanted.restores.is_some_and(|(_, was_confined)| was_confined),
+            &self.connections,
+        )?;
+        // So that taking a grant back also stops the jobs that an admin's pipeline applies for a team.
+        let confined = job.team.is_some() && policy::check(job, true, &self.connections).is_ok() || confined;
         if with_diff && previous > 0 {
             let old = self.api.revision(&record.uid, previous).await?;
             applied.diff = Some(diff(&old, config, folder));
@@ -140,8 +147,22 @@ impl<'a> Changes<'a> {
             record.schedule.clone_from(&job.schedule);
             record.restart_schedule();
         }
-        let number = previous + 1;
+        let (number, needs) = (previous + 1, record.demands.needs.clone());
         (record.demands, record.labels) = (Demands::of(job, number), job.labels.clone());
+        // A queued run must not go on waiting for a connection that the job no longer has.
+        let active =
+            record.active.iter().filter(|_| needs != record.demands.needs).map(|run| run.id.clone()).collect_vec();
+        for mut run in self
+            .api
+            .db
+            .get_all::<RunRecord>(active)
+            .await?
+            .into_iter()
+            .filter(|run| run.status == proto::Status::Queued)
+        {
+            (run.demands, run.is_unseen) = (record.demands.clone(), true);
+            self.batch.update(&run);
+        }
         (record.digest, record.folder, record.updated_at) = (digest(config), folder.clone(), now());
         self.batch.create(&Revision {
             job_uid: record.uid.clone(),
@@ -151,10 +172,10 @@ impl<'a> Changes<'a> {
             author: self.caller.author(),
             confined,
             created_at: record.updated_at,
-            restores: wanted.restores,
+            restores: wanted.restores.map(|(earlier, _)| earlier),
         });
         let (action, detail) = match wanted.restores {
-            Some(earlier) => ("job.rollback", format!("revision {number}, as revision {earlier}")),
+            Some((earlier, _)) => ("job.rollback", format!("revision {number}, as revision {earlier}")),
             None => (if previous == 0 { "job.create" } else { "job.update" }, format!("revision {number}")),
         };
         self.caller.audit(&mut self.batch, action, &applied.name, job.team.as_deref(), detail);
@@ -255,14 +276,19 @@ impl<'a> Changes<'a> {
         let Some(last) = found.get(name) else { return Ok(()) };
         let between =
             std::iter::successors(Some(last), |job| found.get(*job)).take_while(|job| *job != name).collect_vec();
-        let shown = |job: &'_ String| match self.job(job).is_some_and(|job| self.caller.sees(job.team.as_deref())) {
-            true => job.clone(),
-            false => "another team's job".to_owned(),
-        };
-        let cycle = between.into_iter().rev().map(shown).join(" after ");
+        let cycle = between.into_iter().rev().map(|job| self.shown(job)).join(" after ");
         Err(Status::failed_precondition(format!(
             "schedule.after: that would make a cycle: {name} after {cycle} after {name}"
         )))
+    }
+
+    /// The name of a job that has been loaded, if the caller may know it.
+    fn shown<'n>(&self, name: &'n str) -> &'n str {
+        if self.job(name).is_some_and(|job| self.caller.sees(job.team.as_deref())) {
+            name
+        } else {
+            "another team's job"
+        }
     }
 
     pub async fn remove(&mut self, name: &str, etag: &str) -> Result<JobRecord> {
@@ -271,19 +297,16 @@ impl<'a> Changes<'a> {
             self.job(name).filter(|job| self.caller.sees(job.team.as_deref())).ok_or_else(|| no_job(name))?.clone();
         check_etag(etag, &job.etag())?;
         if !job.followers.is_empty() {
-            let followers = job.followers.iter().take(5).join(", ");
+            self.load(job.followers.iter().take(5).cloned().collect()).await?;
+            let followers = job.followers.iter().take(5).map(|follower| self.shown(follower)).unique().join(", ");
             return Err(Status::failed_precondition(format!(
                 "other jobs run after {name}; first change or delete {followers}"
             )));
         }
         self.relink(&job, Vec::new()).await?;
-        self.caller.audit(
-            &mut self.batch,
-            "job.delete",
-            &job.resource(),
-            job.team.as_deref(),
-            format!("revision {}", job.demands.revision),
-        );
+        // Its revisions go with it.
+        let last = self.api.revision(&job.uid, job.demands.revision).await?;
+        self.caller.audit(&mut self.batch, "job.delete", &job.resource(), job.team.as_deref(), last.config);
         self.set(name, None);
         Ok(job)
     }

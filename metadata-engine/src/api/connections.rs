@@ -35,6 +35,7 @@ fn shown(caller: &Caller, connection: &ConnectionRecord) -> Connection {
         folder: folder.filter(|_| caller.is_unconfined()),
         teams: own(&connection.teams),
         sql_teams: own(&connection.sql_teams),
+        writable: connection.writable,
         budget: connection.budget,
         blackouts: connection.blackouts.clone(),
         etag: connection.etag(),
@@ -65,6 +66,7 @@ fn record(caller: &Caller, name: &str, given: Connection) -> Result<ConnectionRe
         config,
         teams: team_list([given.teams, sql_teams.clone()].concat(), "teams")?,
         sql_teams,
+        writable: given.writable,
         budget: if given.budget == 0 { DEFAULT_BUDGET } else { given.budget },
         blackouts: given.blackouts,
         updated_at: now(),
@@ -105,8 +107,9 @@ impl Api {
                 }
             }
             batch.put(&wanted, stored.as_ref().map(|stored| stored.version.as_str()));
-            let ConnectionRecord { config, teams, sql_teams, budget, blackouts, .. } = &wanted;
-            let detail = serde_json::json!({ "config": config, "teams": teams, "sql_teams": sql_teams, "budget": budget, "blackouts": blackouts });
+            let ConnectionRecord { config, teams, sql_teams, writable, budget, blackouts, .. } = &wanted;
+            let detail = serde_json::json!({ "config": config, "teams": teams, "sql_teams": sql_teams,
+                "writable": writable, "budget": budget, "blackouts": blackouts });
             let action = if stored.is_some() { "connection.update" } else { "connection.create" };
             caller.audit(&mut batch, action, name, None, detail.to_string());
             Ok((batch, shown(caller, &wanted)))

@@ -46,7 +46,7 @@ impl Api {
         caller: &Caller,
         given: &Job,
         mode: Mode,
-        restores: Option<u32>,
+        restores: Option<(u32, bool)>,
         validate_only: bool,
     ) -> Reply<Job> {
         let mut wanted = Wanted::new(caller, given, mode)?;
@@ -58,6 +58,11 @@ impl Api {
             Ok((if validate_only { Batch::default() } else { changes.finish() }, job))
         };
         self.db.transact(step).await.map(Response::new)
+    }
+
+    async fn is_damaged(&self, name: &str) -> bool {
+        let Ok(id) = id_in(name, "jobs") else { return false };
+        self.db.get::<JobRecord>(id).await.is_err_and(|error| error.code() == Code::DataLoss)
     }
 
     async fn set_paused(&self, caller: &Caller, name: &str, etag: &str, paused: bool) -> Result<JobRecord> {
@@ -173,7 +178,16 @@ impl Jobs for Api {
             let job = changes.remove(id_in(&request.name, "jobs")?, &request.etag).await?;
             Ok((changes.finish(), job))
         };
-        let job = self.db.transact(step).await?;
+        let job = match self.db.transact(step).await {
+            // The way to be rid of a record that cannot be read.
+            Err(_) if caller.is_unconfined() && self.is_damaged(&request.name).await => {
+                let mut batch = Batch::default();
+                batch.delete::<JobRecord>(id_in(&request.name, "jobs")?.to_owned(), None);
+                caller.audit(&mut batch, "job.delete", &request.name, None, "its record was damaged".to_owned());
+                return self.db.commit(batch).await.map(|_| Response::new(()));
+            }
+            deleted => deleted?,
+        };
         for run in &job.active {
             self.cancel_if(&run.id, "its job was deleted", |_| true).await?;
         }
@@ -241,6 +255,6 @@ impl Jobs for Api {
         let folder = earlier.folder.map(|path| Folder { path, identity: String::new() });
         let given =
             Job { name: request.name, config: Some(earlier.config), folder, etag: job.etag(), ..Default::default() };
-        self.save(&caller, &given, Mode::Update, Some(number), false).await
+        self.save(&caller, &given, Mode::Update, Some((number, earlier.confined)), false).await
     }
 }

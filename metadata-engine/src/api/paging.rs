@@ -88,6 +88,8 @@ impl Page {
         let mut after = self.after.clone().max(latest.map(newest_first).unwrap_or_default());
         let before = earliest.map(newest_first).unwrap_or_default() + END;
         let (mut kept, mut examined, mut step) = (Vec::new(), 0, self.size + 1);
+        // A token can be read, so a full page's names a record that the caller has seen.
+        let mut last_kept = String::new();
         while examined < MAX_EXAMINED {
             let scans = prefixes.iter().map(|prefix| {
                 let (after, before) = (format!("{prefix}{after}"), format!("{prefix}{before}"));
@@ -103,9 +105,10 @@ impl Page {
             for (position, record) in found {
                 if keep(&record) {
                     if kept.len() == self.size {
-                        return Ok((kept, self.token(&after)));
+                        return Ok((kept, self.token(&last_kept)));
                     }
                     kept.push(record);
+                    last_kept.clone_from(&position);
                 }
                 after = position;
             }

@@ -69,7 +69,10 @@ impl Api {
             let (mut job, mut batch) = (self.job(caller, job).await?, Batch::default());
             let run = RunRecord { author: Some(caller.author()), ..make(&job)? };
             if let Some(earlier) = self.db.get::<RunRecord>(&run.id).await? {
-                return Ok((batch, earlier.record));
+                return match earlier.options == run.options {
+                    true => Ok((batch, earlier.record)),
+                    false => Err(Status::invalid_argument("this request id has been used with other options")),
+                };
             }
             if job.active.len() >= MAX_ACTIVE_RUNS {
                 return Err(Status::resource_exhausted(format!(

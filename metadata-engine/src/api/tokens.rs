@@ -23,7 +23,10 @@ fn audit(caller: &Caller, batch: &mut Batch, action: &str, token: &TokenRecord) 
 impl Tokens for Api {
     async fn create_token(&self, request: Request<CreateTokenRequest>) -> Reply<Token> {
         let (caller, request) = Caller::of(request, Role::Admin)?;
-        let (given, id) = (required(request.token, "token")?, new_id());
+        let (mut given, id) = (required(request.token, "token")?, new_id());
+        if given.teams.is_empty() && given.role() == Role::Admin {
+            given.teams = caller.teams().map_or(vec![ALL_TEAMS.to_owned()], <[_]>::to_vec);
+        }
         let secret = new_secret(USER_TOKEN, &id);
         let token = TokenRecord {
             id,
@@ -31,6 +34,7 @@ impl Tokens for Api {
             role: required(Some(given.role()).filter(|role| *role != Role::Unspecified), "role")?,
             teams: team_list(required(Some(given.teams).filter(|teams| !teams.is_empty()), "teams")?, "teams")?,
             description: given.description,
+            author: caller.author(),
             created_at: now(),
             // Or a token could outlive its expiry by making another.
             expires_at: given.expire_time.map(Into::into).into_iter().chain(caller.expires_at()).min(),

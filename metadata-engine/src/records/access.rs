@@ -13,6 +13,7 @@ pub struct ConnectionRecord {
     pub folder: Option<String>,
     pub teams: Vec<String>,
     pub sql_teams: Vec<String>,
+    pub writable: bool,
     pub budget: u32,
     pub blackouts: Vec<api::Blackout>,
     pub updated_at: Time,
@@ -53,6 +54,7 @@ pub struct TokenRecord {
     pub role: Role,
     pub teams: Vec<String>,
     pub description: String,
+    pub author: String,
     pub created_at: Time,
     pub expires_at: Option<Time>,
     pub revoked_at: Option<Time>,
@@ -65,6 +67,7 @@ impl TokenRecord {
             role: self.role.into(),
             teams: self.teams.clone(),
             description: self.description.clone(),
+            author: self.author.clone(),
             secret: None,
             create_time: Some(self.created_at.into()),
             expire_time: self.expires_at.map(Into::into),
@@ -114,6 +117,7 @@ impl Record for AuditRecord {
 pub struct LeaseRecord {
     /// Its host and address. `None` once it has stepped down.
     pub holder: Option<String>,
+    pub layer: String,
     /// For how long the others wait for the next renewal.
     pub millis: u64,
     /// Makes each renewal a change: Firestore gives no new version to a write that changes nothing.

@@ -168,7 +168,7 @@ pub struct Revision {
     /// Where the config's relative paths start.
     pub folder: Option<String>,
     pub author: String,
-    /// Whether the author was held to the team's grants. Each run then is too.
+    /// Whether it keeps within the team's grants. Each run then must too.
     pub confined: bool,
     pub created_at: Time,
     pub restores: Option<u32>,

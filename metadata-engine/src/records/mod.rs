@@ -4,8 +4,9 @@ mod access;
 mod job;
 mod run;
 
+use std::collections::HashSet;
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 pub use access::{AuditRecord, ConnectionRecord, LeaseRecord, TokenRecord};
@@ -164,11 +165,28 @@ pub struct Db {
     store: Arc<dyn Store>,
     /// The id of each run that this engine writes, so that its watchers need not wait for their next look.
     changed_runs: broadcast::Sender<Arc<str>>,
+    /// If present, records that cannot be read are passed over, and this has those that have been logged.
+    passed_over: Option<Arc<Mutex<HashSet<String>>>>,
 }
 
 impl Db {
     pub fn new(store: Arc<dyn Store>) -> Self {
-        Self { store, changed_runs: broadcast::Sender::new(1024) }
+        Self { store, changed_runs: broadcast::Sender::new(1024), passed_over: None }
+    }
+
+    /// For the scheduler, which one damaged record must not stop.
+    pub fn lenient(&self) -> Self {
+        Self { passed_over: Some(Arc::default()), ..self.clone() }
+    }
+
+    fn parse_all<R: Record>(&self, documents: impl IntoIterator<Item = Document>) -> Result<Vec<Stored<R>>> {
+        let Some(logged) = &self.passed_over else { return documents.into_iter().map(parse).collect() };
+        let log = |error: &Status| {
+            if logged.lock().unwrap().insert(error.message().to_owned()) {
+                tracing::error!("the scheduler passes over a record: {}", error.message());
+            }
+        };
+        Ok(documents.into_iter().flat_map(|document| parse(document).inspect_err(log)).collect())
     }
 
     pub fn poll_interval(&self) -> Duration {
@@ -187,7 +205,7 @@ impl Db {
     pub async fn get_all<R: Record>(&self, ids: impl IntoIterator<Item = String>) -> Result<Vec<Stored<R>>> {
         let ids: Vec<_> = ids.into_iter().unique().collect();
         let found = self.store.get(R::COLLECTION, &ids).await?;
-        found.into_iter().sorted_by(|a, b| a.id.cmp(&b.id)).map(parse).collect()
+        self.parse_all(found.into_iter().sorted_by(|a, b| a.id.cmp(&b.id)))
     }
 
     pub async fn scan<R: Record>(
@@ -200,8 +218,18 @@ impl Db {
         if after >= before {
             return Ok(Vec::new());
         }
-        let scan = Scan { collection: R::COLLECTION, index, after: after.to_owned(), before: before.to_owned(), limit };
-        self.store.scan(&scan).await?.into_iter().map(parse).collect()
+        let mut scan =
+            Scan { collection: R::COLLECTION, index, after: after.to_owned(), before: before.to_owned(), limit };
+        loop {
+            let documents = self.store.scan(&scan).await?;
+            let is_all = documents.len() < scan.limit;
+            let mut records = self.parse_all(documents)?;
+            if is_all || records.len() >= limit {
+                records.truncate(limit);
+                return Ok(records);
+            }
+            scan.limit *= 2;
+        }
     }
 
     /// Every record whose key in an index starts with `prefix`.

@@ -29,7 +29,7 @@ pub struct RunRecord {
     pub finished_at: Option<Time>,
     /// Why it is queued.
     pub waiting: Option<String>,
-    /// Queued by someone other than the scheduler, which has yet to notice.
+    /// Someone else has put it in the queue, changed it there or taken it out, and the scheduler has yet to notice.
     pub is_unseen: bool,
     pub retry_at: Option<Time>,
     pub attempts: u32,

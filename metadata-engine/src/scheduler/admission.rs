@@ -99,9 +99,6 @@ impl<'a> Capacity<'a> {
             if let Some(end) = pool.blackout_until {
                 return Some(format!("connection {name} is in a blackout until {}", moment(end)));
             }
-            if uses(name) > pool.budget {
-                return Some(format!("it needs {} of connection {name}, whose budget is {}", uses(name), pool.budget));
-            }
         }
         if let Some(team) = &run.team
             && let Some(limit) = self.limits.teams.get(team).copied().or(self.limits.per_team)
@@ -109,7 +106,11 @@ impl<'a> Capacity<'a> {
         {
             return Some(format!("team {team} is at its limit of {limit} running"));
         }
-        if let Some(name) = names().find(|name| self.pools.get(name).is_some_and(|pool| pool.free < uses(name))) {
+        // One that could never fit starts, and fails with the reason before it connects.
+        let is_short = |name: &&str| {
+            self.pools.get(name).is_some_and(|pool| (pool.free.saturating_add(1)..=pool.budget).contains(&uses(name)))
+        };
+        if let Some(name) = names().find(is_short) {
             let pool = self.pools.get_mut(name)?;
             let reason = format!("connection {name}'s budget of {} is in use", pool.budget);
             // The first in line keeps its place at its other connections, or runs that need just one would starve it.
@@ -176,6 +177,7 @@ mod tests {
             folder: None,
             teams: Vec::new(),
             sql_teams: Vec::new(),
+            writable: false,
             budget: *budget,
             blackouts: Vec::new(),
             updated_at: at("00:00"),

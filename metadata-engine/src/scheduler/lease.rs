@@ -5,12 +5,13 @@ use std::time::{Duration, Instant};
 
 use tonic::Status;
 
-use crate::Result;
 use crate::records::{Batch, Db, LeaseRecord, Stored};
+use crate::{Result, Settings};
 
 pub struct Lease {
     db: Db,
     name: String,
+    layer: String,
     length: Duration,
     held: Option<(Stored<LeaseRecord>, Instant)>,
     /// Another engine's version, and when it was first seen. Timing it here needs no agreement between clocks.
@@ -20,13 +21,27 @@ pub struct Lease {
 }
 
 impl Lease {
-    pub fn new(db: Db, name: String, length: Duration) -> Self {
-        Self { db, name, length, held: None, seen: None, is_new: true }
+    pub fn new(db: Db, name: String, settings: &Settings) -> Self {
+        Self {
+            db,
+            name,
+            layer: settings.layer.clone(),
+            length: settings.lease / 2,
+            held: None,
+            seen: None,
+            is_new: true,
+        }
     }
 
     pub async fn try_take(&mut self) -> Result<bool> {
         let found = self.db.get::<LeaseRecord>(LeaseRecord::ID).await?;
         let is_new = std::mem::take(&mut self.is_new);
+        if let Some(other) = found.as_ref().filter(|found| is_new && found.layer != self.layer) {
+            tracing::warn!(
+                "the store's last scheduler had the layer {}; on another layer, jobs load afresh",
+                other.layer
+            );
+        }
         if let Some(found) = &found
             && found.holder.as_ref().is_some_and(|holder| !is_new || *holder != self.name)
         {
@@ -67,7 +82,8 @@ impl Lease {
 
     async fn write(&mut self, last: Option<Stored<LeaseRecord>>, holder: Option<String>) -> Result<bool> {
         let renewals = last.as_ref().map_or(0, |last| last.renewals + 1);
-        let record = LeaseRecord { holder, millis: self.length.as_millis() as u64, renewals };
+        let record =
+            LeaseRecord { holder, layer: self.layer.clone(), millis: self.length.as_millis() as u64, renewals };
         let (mut batch, started) = (Batch::default(), Instant::now());
         batch.put(&record, last.as_ref().map(|last| last.version.as_str()));
         let versions = self.db.commit(batch).await?.filter(|_| record.holder.is_some());

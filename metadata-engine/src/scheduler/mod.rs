@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use dice_proto::{Problem, Status};
 use itertools::Itertools;
 use tokio::sync::watch;
+use tonic::Code;
 
 use self::admission::Decision;
 use self::lease::Lease;
@@ -18,7 +19,7 @@ use crate::launch::Ticket;
 use crate::lifecycle::{self, moment};
 use crate::policy::load_connections;
 use crate::records::{
-    Batch, END, JobRecord, Record, RunPart, RunRecord, Stop, Stored, Time, Trigger, digest, newest_first, now,
+    Batch, Db, END, JobRecord, Record, RunPart, RunRecord, Stop, Stored, Time, Trigger, digest, newest_first, now,
     oldest_first,
 };
 use crate::{Engine, Result};
@@ -30,7 +31,7 @@ const REASON_AGE: Duration = Duration::from_secs(5);
 
 /// Schedules whenever this engine has the lease, until it stops. `healthy` says whether the store answers.
 pub async fn run(engine: Arc<Engine>, name: String, healthy: watch::Sender<bool>) {
-    let mut lease = Lease::new(engine.db.clone(), name, engine.settings.lease / 2);
+    let mut lease = Lease::new(engine.db.clone(), name, &engine.settings);
     while !engine.stopping.is_cancelled() {
         let term = async {
             let is_ours = lease.try_take().await?;
@@ -43,7 +44,7 @@ pub async fn run(engine: Arc<Engine>, name: String, healthy: watch::Sender<bool>
         };
         // After an error nothing that it remembers can be trusted, so the next term starts from the store.
         if let Err(error) = term.await {
-            healthy.send_replace(error.code() == tonic::Code::Aborted);
+            healthy.send_replace(error.code() != Code::Unavailable);
             tracing::warn!("not scheduling: {}", error.message());
         }
         lease.release().await;
@@ -65,8 +66,9 @@ struct Queued {
 
 struct Scheduler<'a> {
     engine: &'a Arc<Engine>,
+    db: Db,
     lease: &'a mut Lease,
-    /// Every queued run, oldest first. One that has been cancelled since is found out when it is next written.
+    /// Every queued run, oldest first.
     queue: BTreeMap<(Time, String), Queued>,
     /// When to look for due jobs, and for old runs.
     next_look: Time,
@@ -79,13 +81,14 @@ impl<'a> Scheduler<'a> {
     async fn new(engine: &'a Arc<Engine>, lease: &'a mut Lease) -> Result<Self> {
         let mut scheduler = Self {
             engine,
+            db: engine.db.lenient(),
             lease,
             queue: BTreeMap::new(),
             next_look: now(),
             next_sweep: Instant::now(),
             is_behind: false,
         };
-        for run in engine.db.scan_all("by_status", "queued/").await? {
+        for run in scheduler.db.scan_all("by_status", "queued/").await? {
             scheduler.remember(run);
         }
         Ok(scheduler)
@@ -128,8 +131,16 @@ impl<'a> Scheduler<'a> {
 
     /// Takes in newly queued runs, deals with workers that are silent or overdue, and returns the running runs.
     async fn watch(&mut self) -> Result<Vec<Stored<RunRecord>>> {
-        let (engine, mut running) = (self.engine, Vec::new());
-        for mut run in engine.db.scan_all::<RunRecord>("watched", "").await? {
+        let (engine, mut running, mut noticed) = (self.engine, Vec::new(), Batch::default());
+        for mut run in self.db.scan_all::<RunRecord>("watched", "").await? {
+            if run.status.has_ended() {
+                self.queue.remove(&(run.scheduled_at, run.id.clone()));
+                run.is_unseen = false;
+                if noticed.len() < BATCH {
+                    noticed.update(&run);
+                }
+                continue;
+            }
             let Some(attempt) = run.attempt.clone() else {
                 self.remember(run);
                 continue;
@@ -137,9 +148,13 @@ impl<'a> Scheduler<'a> {
             let signals = engine.workers.signals(&attempt);
             if attempt.lease_until < now() {
                 let lost = lifecycle::failure(Problem::new("transient", "the worker stopped reporting"));
-                if engine.abandon(&run.id, lost, |current| current.lease_until == attempt.lease_until).await? {
-                    tracing::warn!(run = run.resource(), "the worker stopped reporting");
-                    signals.kill.cancel();
+                match engine.abandon(&run.id, lost, |current| current.lease_until == attempt.lease_until).await {
+                    Ok(false) => {}
+                    Ok(true) => {
+                        tracing::warn!(run = run.resource(), "the worker stopped reporting");
+                        signals.kill.cancel();
+                    }
+                    Err(error) => tracing::warn!(run = run.resource(), "{}", error.message()),
                 }
             } else if attempt.stop.is_some() {
                 signals.stop.cancel();
@@ -151,13 +166,14 @@ impl<'a> Scheduler<'a> {
             }
             running.push(run);
         }
+        self.lease.commit(noticed).await?;
         Ok(running)
     }
 
     /// Makes a run for each job that is due, in the commit that moves the job on to its next time.
     async fn fire(&mut self, running: &[Stored<RunRecord>]) -> Result<()> {
         let (now, next_beat) = (now(), self.next_beat());
-        let jobs = self.engine.db.scan::<JobRecord>("by_due", "", &(oldest_first(now) + END), BATCH).await?;
+        let jobs = self.db.scan::<JobRecord>("by_due", "", &(oldest_first(now) + END), BATCH).await?;
         let (mut batch, mut runs, is_all) = (Batch::default(), Vec::new(), jobs.len() < BATCH);
         let started: HashSet<_> = running.iter().map(|run| &run.id).collect();
         for mut job in jobs {
@@ -201,7 +217,7 @@ impl<'a> Scheduler<'a> {
         let engine = self.engine;
         let queue = self.queue.values().map(|queued| &queued.run.record).collect_vec();
         let names = queue.iter().flat_map(|run| &run.demands.needs).map(|need| &need.connection).unique().collect_vec();
-        let connections = load_connections(&engine.db, names).await?;
+        let connections = load_connections(&self.db, names).await?;
         let running = running.iter().map(|run| &run.record).collect_vec();
         let decisions = admission::decide(&queue, &running, &connections, &engine.settings.limits, now());
 
@@ -217,12 +233,15 @@ impl<'a> Scheduler<'a> {
             }
         }
 
-        let jobs =
-            engine.db.get_all::<JobRecord>(starting.iter().map(|(run, _)| run.job.clone()).collect_vec()).await?;
+        let jobs = self.db.get_all::<JobRecord>(starting.iter().map(|(run, _)| run.job.clone()).collect_vec()).await?;
         let (mut changed, mut tickets) = (Vec::new(), Vec::new());
         for (mut run, grants) in starting {
             let Some(job) = jobs.iter().find(|job| job.uid == run.job_uid) else {
-                engine.cancel_if(&run.id, "its job was deleted", |_| true).await?;
+                // If the job is there but cannot be read, this fails, and the run is left for the next term.
+                match engine.cancel_if(&run.id, "its job was deleted", |_| true).await {
+                    Err(error) if matches!(error.code(), Code::DataLoss | Code::FailedPrecondition) => {}
+                    cancelled => cancelled?,
+                }
                 self.queue.remove(&(run.scheduled_at, run.id.clone()));
                 continue;
             };
@@ -259,7 +278,7 @@ impl<'a> Scheduler<'a> {
         match versions {
             Some(versions) => runs.iter_mut().zip(versions).for_each(|(run, version)| run.version = version),
             None => {
-                runs = self.engine.db.get_all(runs.iter().map(|run| run.id()).collect_vec()).await?;
+                runs = self.db.get_all(runs.iter().map(|run| run.id()).collect_vec()).await?;
                 self.try_again().await?;
             }
         }
@@ -275,7 +294,7 @@ impl<'a> Scheduler<'a> {
         let (cutoff, mut batch, mut is_all) = (now() - keep, Batch::default(), true);
         for status in [Status::Succeeded, Status::Failed, Status::Held, Status::Cancelled].map(Status::word) {
             let (after, before) = (format!("{status}/{}", newest_first(cutoff)), format!("{status}/{END}"));
-            let runs = self.engine.db.scan::<RunRecord>("by_status", &after, &before, BATCH).await?;
+            let runs = self.db.scan::<RunRecord>("by_status", &after, &before, BATCH).await?;
             let (is_full, had) = (runs.len() == BATCH, batch.len());
             for run in runs.iter().filter(|run| run.finished_at < Some(cutoff)) {
                 if batch.len() > 4 * BATCH {
@@ -287,7 +306,7 @@ impl<'a> Scheduler<'a> {
             }
             is_all &= !is_full || batch.len() == had;
         }
-        self.engine.db.commit(batch).await?;
+        self.db.commit(batch).await?;
         self.next_sweep =
             Instant::now() + if is_all { (keep / 4).min(Duration::from_secs(600)) } else { self.engine.pace() };
         Ok(())

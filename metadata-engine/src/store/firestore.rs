@@ -14,13 +14,13 @@ use futures::TryStreamExt;
 use itertools::Itertools;
 use tokio::time::Instant;
 use tonic::{Code, Status};
-use url::{Host, Url};
+use url::Url;
 
 use self::api::batch_get_documents_request::ConsistencySelector;
 use self::api::precondition::ConditionType;
 use self::api::value::ValueType;
 use super::{Change, Collection, Document, Scan, Store, Write, failed};
-use crate::Result;
+use crate::{Result, is_loopback};
 
 const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -47,12 +47,7 @@ impl Firestore {
         for (key, value) in url.query_pairs() {
             let endpoint = Url::parse(&value).ok().filter(|_| key == "endpoint").ok_or_else(usage)?;
             is_local = endpoint.scheme() != "https";
-            let is_loopback = match endpoint.host() {
-                Some(Host::Ipv4(address)) => address.is_loopback(),
-                Some(Host::Ipv6(address)) => address.is_loopback(),
-                host => host == Some(Host::Domain("localhost")),
-            };
-            if is_local && !is_loopback {
+            if is_local && !is_loopback(&endpoint) {
                 return Err(Status::invalid_argument("a Firestore endpoint needs https://, unless it is loopback"));
             }
             options.firebase_api_url = Some(value.into_owned());

@@ -79,7 +79,10 @@ pub async fn open(url: &str) -> Result<Arc<dyn Store>> {
         Some(("postgres" | "postgresql", _)) => Arc::new(sql::SqlStore::postgres(url).await?),
         Some(("firestore", _)) => Arc::new(firestore::Firestore::open(url).await?),
         Some(("sqlite", path)) => Arc::new(sql::SqlStore::sqlite(path.as_ref()).await?),
-        None if !url.contains("password=") => Arc::new(sql::SqlStore::sqlite(url.as_ref()).await?),
+        // A URL with a slash missing must not become a new, empty store.
+        None if !url.contains("password=") && !url.split('/').next().unwrap_or_default().contains(':') => {
+            Arc::new(sql::SqlStore::sqlite(url.as_ref()).await?)
+        }
         _ => {
             return Err(Status::invalid_argument("a store is a SQLite path, a postgres:// URL or firestore://PROJECT"));
         }

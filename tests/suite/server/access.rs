@@ -18,7 +18,17 @@ pub fn http_get(engine: &Engine, path: &str) -> String {
 /// Grants the shop's two places to the team `sales`, and returns a job of theirs.
 fn granted_job(engine: &Engine, shop: &Shop) -> Value {
     engine.dice(&["connection", "add", "erp", shop.source.path.to_str().unwrap(), "--team", "sales"]).exits(0);
-    engine.dice(&["connection", "add", "lake", shop.target.0.path().to_str().unwrap(), "--team", "sales,hr"]).exits(0);
+    engine
+        .dice(&[
+            "connection",
+            "add",
+            "lake",
+            shop.target.0.path().to_str().unwrap(),
+            "--team",
+            "sales,hr",
+            "--writable",
+        ])
+        .exits(0);
     json!({ "name": "shop", "team": "sales", "source": { "type": "sqlite", "connection": "erp" },
             "targets": [{ "type": "files", "connection": "lake", "path": "sales" }] })
 }
@@ -49,6 +59,15 @@ fn every_call_but_health_needs_a_token_that_is_still_good() {
     site.serve(&[]).dice(&["job", "list"]).exits(1).says("revoked");
     std::fs::remove_file(site.path("home/admin.token")).unwrap();
     site.serve(&[]).dice(&["job", "list"]).exits(0);
+}
+
+#[test]
+fn a_mistyped_store_is_not_taken_for_a_file() {
+    let site = Site::new(TestStore::sqlite());
+    for store in ["firestore:project", "postgres:/ann:canary@db/meta", "host=db password=canary", "mysql://db"] {
+        let refused = site.command(&["serve", "--listen", "127.0.0.1:0", "--store", store]).output().unwrap();
+        assert!(!Outcome::from(refused).exits(2).says("a store is").text.contains("canary"));
+    }
 }
 
 #[test]
@@ -133,7 +152,7 @@ fn a_role_and_a_team_bound_what_a_token_sees_and_does() {
         engine.dice_as(&editor, command).exits(1).says("needs the role admin");
     }
     engine.dice_as(&outsider, &["connection", "add", "root", "/", "--team", "hr"]).exits(1).says("admin of all teams");
-    engine.dice_as(&outsider, &["token", "create", "--role", "admin"]).exits(1).says("own teams");
+    engine.dice_as(&outsider, &["token", "create", "--role", "admin", "--team", "*"]).exits(1).says("own teams");
     engine.dice_as(&outsider, &["token", "revoke", &editor]).exits(2);
     engine.dice_as(&outsider, &["token", "create", "--role", "editor", "--team", "hr"]).exits(0);
 }
@@ -165,6 +184,7 @@ fn an_editors_job_reaches_only_what_is_granted() {
             "no connection `payroll` is granted to team sales",
         ),
         ("source", json!({ "type": "sqlite", "connection": "none" }), "no connection `none` is granted to team sales"),
+        ("targets", json!([{ "type": "sqlite", "connection": "erp" }]), "may only be read"),
         ("source", query.clone(), "grant of raw SQL"),
         ("overrides", json!({ "t": { "where": "1 = 1" } }), "grant of raw SQL"),
     ] {
@@ -179,8 +199,12 @@ fn an_editors_job_reaches_only_what_is_granted() {
     engine.dice_as(&editor, &["job", "apply", &with("source", query)]).exits(0);
     engine.dice_as(&editor, &["job", "rollback", "shop"]).exits(1).says("only an admin");
     engine.wait("shop").exits(0);
+
+    // A grant that is taken back stops the job, even if an admin applied it, and no rollback gets round that.
+    engine.dice(&["job", "apply", &with("retries", json!(1))]).exits(0);
     engine.dice(&["connection", "add", "erp", path, "--replace"]).exits(0);
     engine.wait("shop").exits(1).says("no connection `erp` is granted to team sales");
+    engine.dice(&["job", "rollback", "shop"]).exits(1).says("is granted to team sales");
 }
 
 #[test]
@@ -222,6 +246,7 @@ fn a_connection_confines_schemas() {
                 "sales",
                 "--schema",
                 schema,
+                "--writable",
             ])
             .exits(0);
     }

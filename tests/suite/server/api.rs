@@ -152,6 +152,8 @@ fn a_trigger_is_idempotent_and_can_be_watched() {
         [(19, Code::Ok), (1, Code::ResourceExhausted)]
     );
 
+    engine.dice(&["job", "trigger", "shop", "--request-id", "nightly", "--full"]).exits(2).says("other options");
+
     let changes = ok(runs.watch_run(WatchRunRequest { name: name.clone() }));
     let logs = ok(runs.read_logs(ReadLogsRequest { name: name.clone(), follow: true }));
     drop(blocked);
@@ -223,7 +225,7 @@ fn the_helper_leads_from_a_connection_to_a_job() {
     for (name, place) in
         [("erp", shop.source.config()), ("lake", shop.target.config()), ("gone", shop.target.unreachable())]
     {
-        engine.dice(&["connection", "add", name, &place.to_string(), "--team", "sales"]).exits(0);
+        engine.dice(&["connection", "add", name, &place.to_string(), "--team", "sales", "--writable"]).exits(0);
     }
     engine.dice(&["connection", "test", "erp"]).exits(0).says("2 tables");
     engine.dice(&["connection", "test", "lake"]).exits(0);

@@ -101,6 +101,55 @@ fn each_queued_run_says_which_limit_it_waits_for() {
 }
 
 #[test]
+fn a_run_waits_only_for_what_it_still_needs_and_can_have() {
+    let (site, shop) = (Site::new(TestStore::sqlite()), Shop::new());
+    let (engine, path) = (site.serve(&[]), shop.source.path.to_str().unwrap());
+    let (other, lake) = (Shop::new(), shop.target.0.path().to_str().unwrap());
+    engine.dice(&["connection", "add", "erp", path, "--blackout", "* * * * * for 1h"]).exits(0);
+    let source = json!({ "type": "sqlite", "connection": "erp" });
+    let twice = shop.job("twice", json!({ "source": source, "targets": [source] }));
+    for job in [shop.job("moved", json!({ "source": source })), twice] {
+        engine.apply(&job).exits(0);
+        engine.trigger(job["name"].as_str().unwrap());
+        engine.until_newest(job["name"].as_str().unwrap(), "waiting", "blackout");
+    }
+    engine.apply(&shop.job("moved", json!({}))).exits(0);
+    engine.until("moved", has_succeeded);
+    engine.dice(&["connection", "add", "erp", path, "--budget", "1", "--replace"]).exits(0);
+    engine.until_newest("twice", "cause", "its budget is 1");
+
+    // A cancelled run gives up the place that it kept.
+    engine.dice(&["connection", "add", "lake", lake, "--budget", "1"]).exits(0);
+    let (_blocked, targets) = (shop.block(), json!([{ "type": "files", "connection": "lake" }]));
+    for (job, member, text) in [
+        (shop.job("long", json!({ "source": source })), "status", "running"),
+        (shop.job("both", json!({ "source": source, "targets": targets })), "waiting", "connection erp"),
+        (other.job("last", json!({ "targets": targets })), "waiting", "connection lake"),
+    ] {
+        engine.apply(&job).exits(0);
+        engine.trigger(job["name"].as_str().unwrap());
+        engine.until_newest(job["name"].as_str().unwrap(), member, text);
+    }
+    engine.dice(&["job", "cancel", "both"]).exits(0);
+    engine.until("last", has_succeeded);
+    assert_eq!(engine.runs("long")[0]["status"], "running");
+}
+
+#[test]
+fn a_damaged_job_stops_no_other_and_can_be_deleted() {
+    let (site, shop) = (Site::new(TestStore::sqlite()), Shop::new());
+    let engine = site.serve(&[]);
+    engine.apply(&shop.job("bad", json!({ "schedule": { "every": "1s" } }))).exits(0);
+    let store = rusqlite::Connection::open(&site.store.url).unwrap();
+    store.execute("UPDATE dice_jobs SET body = replace(body, 'every', 'never')", []).unwrap();
+    engine.apply(&shop.job("good", json!({ "schedule": { "every": "2s" } }))).exits(0);
+    engine.until("good", has_succeeded);
+    assert!(site.log().contains("dice_jobs/bad in the metadata store is damaged"));
+    engine.dice(&["job", "delete", "bad"]).exits(0);
+    engine.dice(&["job", "list"]).exits(0);
+}
+
+#[test]
 #[ignore = "needs Postgres"]
 fn jobs_together_keep_within_a_connections_budget() {
     let (site, shop, source) = (Site::new(TestStore::sqlite()), Shop::new(), Postgres::new());

@@ -105,7 +105,7 @@ impl Site {
         let mut command = self.command(&[&["serve", "--listen", address], flags].concat());
         let mut child =
             command.env("DICE_STORE", &self.store.url).env("SERVERS_OWN", "canary").stderr(log).spawn().unwrap();
-        let lines: Vec<_> = BufReader::new(child.stdout.take().unwrap()).lines().take(2).map(Result::unwrap).collect();
+        let lines: Vec<_> = BufReader::new(child.stdout.take().unwrap()).lines().take(1).map(Result::unwrap).collect();
         let url = lines.first().unwrap_or_else(|| panic!("{}", self.log())).rsplit(' ').next().unwrap().to_owned();
         Engine { site: self, child, url }
     }
