@@ -2,6 +2,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::bigquery::fixed_keys;
 use crate::document::{Document, deserialize};
 use crate::endpoint::Access;
 use crate::{Job, Problems, Template, Variables, nearest, validate};
@@ -12,12 +13,32 @@ use crate::{Job, Problems, Template, Variables, nearest, validate};
 pub struct Connection {
     #[serde(rename = "type")]
     pub kind: String,
-    pub url: Template,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub url: Option<Template>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub password: Option<Template>,
     /// The only schemas that jobs may read and write. A target's default is the first. Empty allows all.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub schemas: Vec<String>,
+    /// BigQuery has this and the rest in place of `url` and `password`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub project: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub credentials: Option<Template>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub impersonate: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub billing_project: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub staging: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub temp_dataset: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub endpoint: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub storage_endpoint: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gcs_endpoint: Option<String>,
 }
 
 impl Connection {
@@ -27,6 +48,15 @@ impl Connection {
         let connection: Self = deserialize(document.value()).map_err(|fault| document.locate(vec![fault]))?;
         document.refuse(validate::connection(&connection))?;
         Ok(connection)
+    }
+
+    pub(crate) fn secret(&self) -> Option<&Template> {
+        self.password.as_ref().or(self.credentials.as_ref())
+    }
+
+    pub(crate) fn fixed(&self) -> Vec<(&'static str, Option<String>)> {
+        let mut all = self.clone();
+        fixed_keys!(all).into_iter().map(|(key, value)| (key, value.take())).collect()
     }
 }
 
@@ -47,7 +77,7 @@ impl Connections {
         Ok(Self(all))
     }
 
-    /// Gives each source and target of `job` that names a connection the connection's URL and password.
+    /// Gives each source and target of `job` that names a connection what the connection fixes.
     /// They keep the connection's name, which tells where their relative paths start.
     pub fn apply(&self, job: &mut Job) -> Result<(), String> {
         job.endpoints().into_iter().try_for_each(|(_, kind, access)| self.fill(kind, access))
@@ -64,12 +94,14 @@ impl Connections {
         if connection.kind != kind {
             return Err(format!("connection `{name}` has type `{}`, but is used as `{kind}`", connection.kind));
         }
-        *access.url = Some(match access.path.and_then(Option::take) {
-            Some(path) => connection.url.join(&path),
-            None => connection.url.clone(),
-        });
+        if let Some((url, root)) = access.url.zip(connection.url.as_ref()) {
+            *url = Some(access.path.and_then(Option::take).map_or_else(|| root.clone(), |path| root.join(&path)));
+        }
+        for ((_, slot), (_, value)) in access.fixed.into_iter().zip(connection.fixed()) {
+            *slot = value;
+        }
         if let Some(password) = access.password {
-            password.clone_from(&connection.password);
+            *password = connection.secret().cloned();
         }
         if let Some(schemas) = access.schemas {
             schemas.clone_from(&connection.schemas);

@@ -7,8 +7,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::Template;
+use crate::bigquery::fixed_keys;
 use crate::document::{Fault, deserialize};
+use crate::{BigQuerySource, BigQueryTarget, Template};
 
 /// Declares an enum tagged by `type`. Serde forgets where in a tagged value an error lies, so
 /// `check` reads the variant on its own to find the place.
@@ -17,6 +18,7 @@ macro_rules! tagged {
         $(#[$doc])*
         #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
         #[serde(tag = "type")]
+        #[allow(clippy::large_enum_variant, reason = "a job has only a few")]
         pub enum $name {
             $(#[serde(rename = $tag)] $variant($config),)*
         }
@@ -53,6 +55,7 @@ tagged! {
     SourceConfig {
         "postgres" => Postgres(PostgresSource),
         "sqlite" => Sqlite(SqliteSource),
+        "bigquery" => BigQuery(BigQuerySource),
     }
 }
 
@@ -62,6 +65,7 @@ tagged! {
         "postgres" => Postgres(PostgresTarget),
         "sqlite" => Sqlite(SqliteTarget),
         "files" => Files(FilesTarget),
+        "bigquery" => BigQuery(BigQueryTarget),
     }
 }
 
@@ -109,6 +113,8 @@ macro_rules! sql_source {
     };
 }
 
+pub(crate) use sql_source;
+
 /// Declares a target with the fields that all of them have.
 macro_rules! target {
     ($(#[$doc:meta])* $name:ident { $($own:tt)* }) => {
@@ -135,7 +141,7 @@ macro_rules! target {
         }
 
         impl $name {
-            fn common(&self) -> TargetCommon<'_> {
+            pub(crate) fn common(&self) -> TargetCommon<'_> {
                 TargetCommon {
                     name: self.name.as_deref(),
                     adopt: self.adopt,
@@ -145,6 +151,8 @@ macro_rules! target {
         }
     };
 }
+
+pub(crate) use target;
 
 sql_source! {
     /// A Postgres database.
@@ -250,21 +258,48 @@ pub struct TargetCommon<'a> {
 
 /// The fields that say where a source or target is, which a connection fills in.
 pub(crate) struct Access<'a> {
-    pub url: &'a mut Option<Template>,
+    /// `None` for a system that `fixed` locates instead.
+    pub url: Option<&'a mut Option<Template>>,
+    /// Plain keys that a connection fixes, by name.
+    pub fixed: Vec<(&'static str, &'a mut Option<String>)>,
     pub connection: &'a mut Option<String>,
+    /// The secret: see [`secret_key`].
     pub password: Option<&'a mut Option<Template>>,
     pub path: Option<&'a mut Option<String>>,
     pub max_connections: Option<&'a mut Option<NonZeroU8>>,
     /// The schemas that a source may read.
     pub schemas: Option<&'a mut Vec<String>>,
-    /// The schema that a target writes to.
+    /// The schema that a target writes to, or that a source looks for bare names in.
     pub schema: Option<&'a mut Option<String>>,
 }
 
 impl<'a> Access<'a> {
     fn new(url: &'a mut Option<Template>, connection: &'a mut Option<String>) -> Self {
-        Self { url, connection, password: None, path: None, max_connections: None, schemas: None, schema: None }
+        Self { url: Some(url), ..Self::without_url(connection) }
     }
+
+    fn without_url(connection: &'a mut Option<String>) -> Self {
+        Self {
+            url: None,
+            fixed: Vec::new(),
+            connection,
+            password: None,
+            path: None,
+            max_connections: None,
+            schemas: None,
+            schema: None,
+        }
+    }
+
+    /// The key that says where it is.
+    pub fn place_key(&self) -> &'static str {
+        self.fixed.first().map_or("url", |(key, _)| key)
+    }
+}
+
+/// What a type calls the key that holds its secret.
+pub(crate) fn secret_key(kind: &str) -> &'static str {
+    if kind == "bigquery" { "credentials" } else { "password" }
 }
 
 impl SourceConfig {
@@ -272,6 +307,7 @@ impl SourceConfig {
         match self {
             Self::Postgres(source) => source.selection(),
             Self::Sqlite(source) => source.selection(),
+            Self::BigQuery(source) => source.selection(),
         }
     }
 
@@ -284,6 +320,13 @@ impl SourceConfig {
                 ..Access::new(&mut s.url, &mut s.connection)
             },
             Self::Sqlite(s) => Access::new(&mut s.url, &mut s.connection),
+            Self::BigQuery(s) => Access {
+                fixed: fixed_keys!(s),
+                password: Some(&mut s.credentials),
+                schemas: Some(&mut s.schemas),
+                schema: Some(&mut s.dataset),
+                ..Access::without_url(&mut s.connection)
+            },
         }
     }
 }
@@ -294,6 +337,7 @@ impl TargetConfig {
             Self::Postgres(target) => target.common(),
             Self::Sqlite(target) => target.common(),
             Self::Files(target) => target.common(),
+            Self::BigQuery(target) => target.common(),
         }
     }
 
@@ -306,6 +350,12 @@ impl TargetConfig {
                 ..Access::new(&mut t.url, &mut t.connection)
             },
             Self::Sqlite(t) => Access::new(&mut t.url, &mut t.connection),
+            Self::BigQuery(t) => Access {
+                fixed: fixed_keys!(t),
+                password: Some(&mut t.credentials),
+                schema: Some(&mut t.dataset),
+                ..Access::without_url(&mut t.connection)
+            },
             Self::Files(t) => Access { path: Some(&mut t.path), ..Access::new(&mut t.url, &mut t.connection) },
         }
     }

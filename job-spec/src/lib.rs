@@ -1,5 +1,6 @@
 //! The job file: its types, their validation without I/O, and the JSON Schema generated from them.
 
+mod bigquery;
 mod connection;
 mod document;
 mod endpoint;
@@ -14,6 +15,9 @@ mod span;
 mod template;
 mod validate;
 
+pub use bigquery::{
+    BigQueryOptions, BigQuerySource, BigQueryTarget, Priority, ReadMethod, is_dataset, is_emulator, split_gcs_url,
+};
 pub use connection::{Connection, Connections};
 pub use document::{MAX_FILE_BYTES, Variables};
 pub use endpoint::*;

@@ -3,7 +3,7 @@
 use std::num::NonZeroU8;
 use std::path::Path;
 
-use crate::endpoint::Access;
+use crate::endpoint::{Access, secret_key};
 use crate::{Connection, Job, Piece, Template, replace_password};
 
 /// How many connections a database source or target opens unless the job says otherwise.
@@ -39,8 +39,13 @@ impl Job {
         let mut reach = Reach { raw_sql: has_filter || self.source.selection().query.is_some(), ..Default::default() };
         for (place, kind, access) in self.clone().endpoints() {
             let Some(name) = access.connection.clone() else {
-                reach.privileged.push(format!("{place}url"));
-                reach.note(&place, kind, access.url.as_ref(), access.password.and_then(|password| password.as_ref()));
+                reach.privileged.push(format!("{place}{}", access.place_key()));
+                reach.note(
+                    &place,
+                    kind,
+                    access.url.and_then(|url| url.as_ref()),
+                    access.password.and_then(|password| password.as_ref()),
+                );
                 continue;
             };
             let wanted = access.max_connections.map_or(1, |limit| limit.map_or(DEFAULT_MAX_CONNECTIONS, u8::from));
@@ -70,7 +75,7 @@ impl Job {
 impl Connection {
     pub fn reach(&self) -> Reach {
         let mut reach = Reach::default();
-        reach.note("", &self.kind, Some(&self.url), self.password.as_ref());
+        reach.note("", &self.kind, self.url.as_ref(), self.secret());
         reach
     }
 }
@@ -93,11 +98,12 @@ impl Reach {
             }
         }
         if let Some(password) = password {
+            let key = secret_key(kind);
             let is_text = |piece: &Piece| matches!(piece, Piece::Literal(text) if !text.is_empty());
             if password.pieces().iter().flatten().any(is_text) {
-                self.passwords.push(format!("{place}password is a password itself; write {REFERENCE:?}"));
+                self.passwords.push(format!("{place}{key} is a password itself; write {REFERENCE:?}"));
             }
-            self.relative.extend(has_relative_file(password).then(|| format!("{place}password")));
+            self.relative.extend(has_relative_file(password).then(|| format!("{place}{key}")));
         }
     }
 }

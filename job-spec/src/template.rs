@@ -6,7 +6,7 @@ use regex_lite::{Captures, Regex};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// Text that may hold secret references: `${env:NAME}` or `${file:PATH}`.
+/// Text that may hold secret references: `${env:NAME}`, `${file:PATH}` or `${gcp-secret:NAME}`.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[schemars(inline, description = "")]
 pub struct Template(String);
@@ -17,6 +17,8 @@ pub enum Piece<'a> {
     Literal(&'a str),
     Env(&'a str),
     File(&'a str),
+    /// A secret of Google's Secret Manager.
+    GcpSecret(&'a str),
 }
 
 impl Template {
@@ -34,7 +36,18 @@ impl Template {
             pieces.push(match reference.split_once(':') {
                 Some(("env", name)) if !name.is_empty() => Piece::Env(name),
                 Some(("file", path)) if !path.is_empty() => Piece::File(path),
-                _ => return Err("a reference must be `${env:NAME}`, `${file:PATH}` or `${var:NAME}`".into()),
+                Some(("gcp-secret", name)) if GCP_SECRET.is_match(name) => Piece::GcpSecret(name),
+                Some(("gcp-secret", _)) => {
+                    return Err(
+                        "a secret's name is NAME or projects/PROJECT/secrets/NAME, and may end in /versions/N".into()
+                    );
+                }
+                _ => {
+                    return Err(
+                        "a reference must be `${env:NAME}`, `${file:PATH}`, `${gcp-secret:NAME}` or `${var:NAME}`"
+                            .into(),
+                    );
+                }
             });
             rest = after;
         }
@@ -63,13 +76,18 @@ impl fmt::Debug for Template {
     }
 }
 
+static GCP_SECRET: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"^(projects/\w[\w.:-]*/(locations/[a-z0-9-]+/)?secrets/)?[\w-]+(/versions/[\w-]+)?$")
+        .expect("the pattern is valid")
+});
+
 /// A password in a URL, in a URL's query or libpq's `key=value` form, or in a JSON member.
 static PASSWORD: LazyLock<Regex> = LazyLock::new(|| {
     let places = [
         r#"([?&]password=)((?:[^&"\\\n]|\\.)*)()"#,
         r#"(://(?:\$\{[^}"]*\}|[^:/\s"{])*:)((?:[^"?\\]|\\.)*|(?:[^"\\]|\\.)*?)(@)"#,
         r#"(password\s*=\s*)('[^']*'|[^&\s"]*)()"#,
-        r#"("pas[a-z_]*"\s*:\s*")((?:[^"\\]|\\.)*)()"#,
+        r#"("(?:pas[a-z_]*|credentials|private_key)"\s*:\s*")((?:[^"\\]|\\.)*)()"#,
     ];
     Regex::new(&format!("(?i){}", places.join("|"))).expect("the pattern is valid")
 });

@@ -128,3 +128,56 @@ fn generated_files_match_the_types() {
         assert!(current, "{file} is out of date; run UPDATE_GENERATED=1 cargo test -p dice-job-spec");
     }
 }
+
+fn with_bigquery(keys: &str) -> Result<Job, Problems> {
+    parse(&JOB.replace("\"files\"", "\"bigquery\"").replace("\"url\": \"out\"", keys))
+}
+
+#[test]
+fn bigquery_keys_are_checked_before_they_reach_a_url() {
+    for (keys, message) in [
+        (r#""dataset": "d""#, "missing key `project`"),
+        (r#""project": "p""#, "missing key `dataset`"),
+        (r#""project": "p/../q", "dataset": "d""#, "expected a project's id"),
+        (r#""project": "p", "dataset": "d`x""#, "use letters"),
+        (r#""project": "p", "dataset": "d", "endpoint": "http://example.com""#, "expected an https:// URL"),
+        (r#""project": "p", "dataset": "d", "endpoint": "http://127.0.0.1:1@example.com""#, "expected an https:// URL"),
+        (r#""project": "p", "dataset": "d", "staging": "gs://b/*""#, "expected gs://BUCKET/FOLDER"),
+        (r#""project": "p", "dataset": "d", "credentials": "{\"private_key\": \"canary\"}""#, "expected a reference"),
+        (r#""project": "p", "dataset": "d", "labels": {"dice-commit": "9"}"#, "reserved"),
+        (r#""connection": "c", "project": "p""#, "give `project` or `connection`"),
+        (r#""connection": "c", "endpoint": "https://example.com""#, "brings its own endpoint"),
+        (r#""connection": "c", "staging": "gs://b""#, "brings its own staging"),
+        (r#""connection": "c", "billing_project": "p""#, "brings its own billing_project"),
+        (r#""connection": "c", "impersonate": "a@b""#, "brings its own impersonate"),
+        (r#""connection": "c", "credentials": "${env:KEY}""#, "brings its own credentials"),
+    ] {
+        let shown = with_bigquery(keys).expect_err(keys).to_string();
+        assert!(shown.contains(message) && !shown.contains("canary"), "{keys}: {shown}");
+    }
+}
+
+#[test]
+fn bigquery_is_privileged_unless_a_connection_confines_it() {
+    let reach = with_bigquery(r#""project": "p", "dataset": "d", "credentials": "${file:key.json}""#).unwrap().reach();
+    assert_eq!(
+        (&reach.privileged[1], reach.relative),
+        (&"targets.0.project".into(), vec!["targets.0.credentials".into()])
+    );
+
+    let mut job = with_bigquery(r#""connection": "c""#).unwrap();
+    assert_eq!(job.reach().privileged, ["source.url"]);
+    let text =
+        r#"{"type": "bigquery", "project": "p", "credentials": "${file:k}", "staging": "gs://b", "schemas": ["d"]}"#;
+    let connection = Connection::parse(text).unwrap();
+    assert_eq!(connection.reach().relative, ["credentials"]);
+    Connections([("c".into(), connection)].into()).apply(&mut job).unwrap();
+    let filled = serde_json::json!({ "type": "bigquery", "project": "p", "dataset": "d", "credentials": "${file:k}", "staging": "gs://b", "connection": "c" });
+    assert_eq!(serde_json::to_value(&job.targets[0]).unwrap(), filled);
+
+    for wrong in
+        [r#"{"type": "bigquery"}"#, r#"{"type": "files", "url": "a", "project": "p"}"#, &text.replace("staging", "url")]
+    {
+        assert!(Connection::parse(wrong).is_err(), "{wrong}");
+    }
+}

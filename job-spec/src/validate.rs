@@ -2,11 +2,12 @@
 
 use std::path::{Component, Path};
 
+use crate::bigquery::{check_key, check_options};
 use crate::document::Fault;
-use crate::endpoint::Access;
+use crate::endpoint::{Access, secret_key};
 use crate::{
-    Calendar, Connection, Job, LogicalType, Schedule, SourceConfig, TableSelection, TableSettings, TargetConfig,
-    Template, is_glob, time_zone,
+    Calendar, Connection, Job, LogicalType, Piece, ReadMethod, Schedule, SourceConfig, TableSelection, TableSettings,
+    TargetConfig, Template, is_glob, time_zone,
 };
 
 pub const NAME_RULE: &str = "use up to 100 letters, digits, `-`, `_` and `.`, starting with a letter or digit";
@@ -21,6 +22,13 @@ pub(crate) fn job(job: &mut Job) -> Vec<Fault> {
     add(&["schedule"], job.schedule.as_ref().map(|given| schedule(given, &job.name)).unwrap_or_default());
     add(&["source"], access(job.source.kind(), job.source.access()));
     add(&["source"], selection(&job.source.selection()));
+    if let SourceConfig::BigQuery(source) = &job.source {
+        let is_located = source.connection.is_some() || source.query.is_some() || source.tables.is_some();
+        add(&["source"], check_options(&source.options(), !is_located));
+        let has_bucket =
+            source.read != Some(ReadMethod::Export) || source.staging.is_some() || source.connection.is_some();
+        add(&["source"], require(has_bucket, &["read"], "`export` needs `staging`, a gs:// folder for the files"));
+    }
     add(&["defaults"], job.defaults.as_ref().map(|defaults| settings(defaults, true)).unwrap_or_default());
     for (pattern, specific) in &job.overrides {
         add(&["overrides", pattern], settings(specific, is_glob(pattern)));
@@ -36,11 +44,14 @@ pub(crate) fn job(job: &mut Job) -> Vec<Fault> {
         add(&parent, require(!job.targets[..i].contains(&job.targets[i]), &[], "this target is listed twice"));
         add(&parent, table_name(job.targets[i].common().table_name));
         add(&parent, access(job.targets[i].kind(), job.targets[i].access()));
+        if let TargetConfig::BigQuery(target) = &job.targets[i] {
+            add(&parent, check_options(&target.options(), target.connection.is_none()));
+        }
     }
     faults
 }
 
-fn require(holds: bool, path: &[&str], message: &str) -> Vec<Fault> {
+pub(crate) fn require(holds: bool, path: &[&str], message: &str) -> Vec<Fault> {
     if holds { Vec::new() } else { vec![Fault::new(path, message)] }
 }
 
@@ -82,12 +93,23 @@ fn schedule(schedule: &Schedule, job: &str) -> Vec<Fault> {
 }
 
 fn access(kind: &str, access: Access) -> Vec<Fault> {
-    let password = access.password.and_then(|password| password.as_ref());
-    let mut faults = match (&access.url, &access.connection) {
-        (None, None) => vec![Fault::new(&[], "missing key `url` (or `connection`)")],
-        (Some(_), Some(_)) => vec![Fault::new(&["connection"], "give `url` or `connection`, not both")],
-        (Some(given), None) => location(kind, given, password),
-        (None, Some(_)) => require(password.is_none(), &["password"], "a connection brings its own password"),
+    let (place, secret) = (access.place_key(), secret_key(kind));
+    let (url, password) =
+        (access.url.and_then(|url| url.as_ref()), access.password.and_then(|password| password.as_ref()));
+    let fixed: Vec<_> = access.fixed.into_iter().map(|(key, value)| (key, value.clone())).collect();
+    let is_placed = url.is_some() || fixed.first().is_some_and(|(_, value)| value.is_some());
+    let mut faults = match (is_placed, &access.connection) {
+        (false, None) => vec![Fault::new(&[], format!("missing key `{place}` (or `connection`)"))],
+        (true, Some(_)) => vec![Fault::new(&["connection"], format!("give `{place}` or `connection`, not both"))],
+        (true, None) => location(kind, url, password, &fixed),
+        (false, Some(_)) => {
+            let given = fixed
+                .iter()
+                .filter(|(_, value)| value.is_some())
+                .map(|(key, _)| *key)
+                .chain(password.and(Some(secret)));
+            given.map(|key| Fault::new(&[key], format!("a connection brings its own {key}"))).collect()
+        }
     };
     if let Some(Some(path)) = access.path {
         let below = Path::new(path).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
@@ -98,29 +120,57 @@ fn access(kind: &str, access: Access) -> Vec<Fault> {
 }
 
 pub(crate) fn connection(connection: &Connection) -> Vec<Fault> {
-    let Connection { kind, url, password, schemas } = connection;
+    let Connection { kind, url, password, schemas, project, credentials, .. } = connection;
     let mut kinds = SourceConfig::KINDS.iter().chain(TargetConfig::KINDS).copied().collect::<Vec<_>>();
     if !kinds.contains(&kind.as_str()) {
         kinds.sort();
         kinds.dedup();
         return vec![Fault::new(&["type"], format!("expected one of {}", kinds.join(", ")))];
     }
-    let is_server = !matches!(kind.as_str(), "sqlite" | "files");
+    let (is_server, is_bigquery, fixed) =
+        (!matches!(kind.as_str(), "sqlite" | "files"), kind == "bigquery", connection.fixed());
+    let given = [
+        ("url", url.is_some(), !is_bigquery),
+        ("password", password.is_some(), is_server && !is_bigquery),
+        ("credentials", credentials.is_some(), is_bigquery),
+    ];
+    let given = given.into_iter().chain(fixed.iter().map(|(key, value)| (*key, value.is_some(), is_bigquery)));
+    let (place, is_placed) = if is_bigquery { ("project", project.is_some()) } else { ("url", url.is_some()) };
     [
-        location(kind, url, password.as_ref()),
+        require(is_placed, &[], &format!("missing key `{place}`")),
+        location(kind, url.as_ref(), connection.secret(), &fixed),
         require(is_server || schemas.is_empty(), &["schemas"], "this type has no schemas"),
-        require(is_server || password.is_none(), &["password"], "this type takes no password"),
+        require(
+            !is_bigquery || schemas.iter().all(|name| crate::is_dataset(name)),
+            &["schemas"],
+            "expected names of datasets",
+        ),
     ]
     .into_iter()
+    .chain(
+        given.map(|(key, is_given, is_taken)| {
+            require(is_taken || !is_given, &[key], &format!("this type takes no {key}"))
+        }),
+    )
     .flatten()
     .collect()
 }
 
-fn location(kind: &str, url: &Template, password: Option<&Template>) -> Vec<Fault> {
-    let templates = [("url", Some(url)), ("password", password)];
+fn location(
+    kind: &str,
+    url: Option<&Template>,
+    password: Option<&Template>,
+    fixed: &[(&str, Option<String>)],
+) -> Vec<Fault> {
+    let templates = [("url", url), (secret_key(kind), password)];
     let broken = |(key, template): (&str, Option<&Template>)| Some(Fault::new(&[key], template?.pieces().err()?));
     let mut faults: Vec<_> = templates.into_iter().filter_map(broken).collect();
-    if let Some(text) = url.literal() {
+    faults.extend(fixed.iter().filter_map(|(key, value)| Some(check_key(key, value.as_ref()?))).flatten());
+    if let Some(Ok(pieces)) = password.filter(|_| kind == "bigquery").map(Template::pieces) {
+        let is_reference = matches!(pieces[..], [Piece::Literal(""), _, Piece::Literal("")]);
+        faults.extend(require(is_reference, &["credentials"], "expected a reference, such as \"${file:key.json}\""));
+    }
+    if let Some(text) = url.and_then(Template::literal) {
         let scheme = text.split_once("://").map(|(scheme, _)| scheme);
         let (valid, expected) = match kind {
             "postgres" => (

@@ -21,7 +21,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use parse::significant_digits;
 pub use row_ids::RowIds;
 pub use schema::{Column, NativeType, Schema, fingerprint};
-pub use secret::{Secret, resolve, resolve_path};
+pub use secret::{Secret, resolve, resolve_path, resolve_with};
 pub use source::*;
 pub use target::*;
 pub use value::{Cells, Storage, Value, batch_bytes};

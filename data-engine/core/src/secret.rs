@@ -18,8 +18,15 @@ impl Secret {
     }
 }
 
-/// Fills in a template's references. Relative files are found from `base`.
+/// Like [`resolve_with`], where no secret manager can be asked.
 pub fn resolve(template: &Template, base: &Path) -> Result<Secret> {
+    resolve_with(template, base, |_| {
+        Err(Error::config("${gcp-secret:NAME} works only in a job's database URLs, passwords and credentials"))
+    })
+}
+
+/// Fills in a template's references. Relative files are found from `base`.
+pub fn resolve_with(template: &Template, base: &Path, gcp_secret: fn(&str) -> Result<String>) -> Result<Secret> {
     let pieces = template.pieces().map_err(Error::config)?;
     let mut text = String::new();
     for (i, piece) in pieces.iter().enumerate() {
@@ -30,6 +37,7 @@ pub fn resolve(template: &Template, base: &Path) -> Result<Secret> {
             }
             Piece::Env(name) => std::env::var(name)
                 .map_err(|_| Error::config(format!("the environment variable {name} is not set, or is not text")))?,
+            Piece::GcpSecret(name) => gcp_secret(name)?.trim_end_matches(['\r', '\n']).to_owned(),
             Piece::File(path) => std::fs::read_to_string(base.join(path))
                 .map(|content| content.trim_end_matches(['\r', '\n']).to_owned())
                 .map_err(|error| Error::config(format!("cannot read the secret file {path}: {error}")))?,

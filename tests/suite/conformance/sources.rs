@@ -22,6 +22,10 @@ suite! {
     sqlite: crate::support::Sqlite,
     #[ignore = "needs Postgres: use tests/run"]
     postgres: crate::support::Postgres,
+    #[ignore = "needs BigQuery: use tests/run"]
+    bigquery: crate::bigquery::BigQuery,
+    #[ignore = "needs BigQuery: use tests/run"]
+    bigquery_export: crate::bigquery::BigQuery<true>,
 }
 
 fn mirror<S: Database>(script: &str) -> (S, Folder, Project) {
@@ -123,8 +127,7 @@ fn shapes_rows_by_its_settings<S: Database>() {
 
 fn reads_a_query<S: Database>() {
     let (source, target, mut project) = mirror::<S>(THREE_ROWS);
-    project.job["source"]["query"] =
-        json!("WITH x AS (SELECT * FROM t) SELECT id * 2 AS n, upper(v) AS \"V\" FROM x;\n");
+    project.job["source"]["query"] = json!("WITH x AS (SELECT * FROM t) SELECT id * 2 AS n, upper(v) AS V FROM x;\n");
     project.job["source"]["table"] = json!("doubled");
     project.job["defaults"] = json!({ "key": ["n"] });
     project.sync();

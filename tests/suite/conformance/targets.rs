@@ -22,6 +22,8 @@ suite! {
     sqlite: crate::support::Sqlite,
     #[ignore = "needs Postgres: use tests/run"]
     postgres: crate::support::Postgres,
+    #[ignore = "needs BigQuery: use tests/run"]
+    bigquery: crate::bigquery::BigQuery,
 }
 
 fn mirror<T: Place>() -> (Sqlite, T, Project) {

@@ -2,7 +2,7 @@ mod places;
 mod project;
 mod proxy;
 
-pub use places::{Database, Folder, Place, Postgres, Sqlite, parquet_files};
+pub use places::{Database, Folder, Place, Postgres, RUNTIME, Rows, Sqlite, parquet_files, sorted};
 pub use project::{Outcome, Project};
 pub use proxy::Proxy;
 

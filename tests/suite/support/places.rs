@@ -39,7 +39,7 @@ fn quoted(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
 }
 
-fn sorted(rows: impl Iterator<Item = Vec<String>>) -> Rows {
+pub fn sorted(rows: impl Iterator<Item = Vec<String>>) -> Rows {
     let mut rows: Rows = rows.map(|row| row.join("|")).collect();
     rows.sort();
     rows
@@ -65,7 +65,7 @@ macro_rules! tables_by_sql {
     };
 }
 
-static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
+pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
 
 /// A session on a database of its own.
 pub struct Postgres {

@@ -13,12 +13,16 @@ pub struct Proxy {
 
 impl Proxy {
     pub fn start() -> Self {
+        Self::to(Postgres::port())
+    }
+
+    pub fn to(port: u16) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let proxy = Self { port: listener.local_addr().unwrap().port(), allowance: Arc::new(i64::MAX.into()) };
         let allowance = proxy.allowance.clone();
         std::thread::spawn(move || {
             for client in listener.incoming().flatten() {
-                let server = TcpStream::connect(("127.0.0.1", Postgres::port())).unwrap();
+                let server = TcpStream::connect(("127.0.0.1", port)).unwrap();
                 for (from, to) in [(&client, &server), (&server, &client)] {
                     from.set_nodelay(true).unwrap();
                     let (from, to, allowance) = (from.try_clone().unwrap(), to.try_clone().unwrap(), allowance.clone());
@@ -32,6 +36,11 @@ impl Proxy {
     /// Sets the allowance, and returns what was left of the last one.
     pub fn allow(&self, bytes: i64) -> i64 {
         self.allowance.swap(bytes, Ordering::SeqCst)
+    }
+
+    /// Sets the allowance if the last one is used up, and says whether it was.
+    pub fn renew(&self, bytes: i64) -> bool {
+        self.allowance.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |left| (left < 0).then_some(bytes)).is_ok()
     }
 }
 
