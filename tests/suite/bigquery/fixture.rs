@@ -50,8 +50,9 @@ static REAL: LazyLock<Option<Service>> = LazyLock::new(|| {
     Some(Service {
         project,
         url: "https://bigquery.googleapis.com".into(),
-        access: json!({ "credentials": format!("${{file:{key_file}}}") }),
-        staging: json!({ "staging": staging }),
+        // A proxy looks like an emulator, beside which the other endpoints must be named.
+        access: json!({ "credentials": format!("${{file:{key_file}}}"), "storage_endpoint": "https://bigquerystorage.googleapis.com" }),
+        staging: json!({ "staging": staging, "gcs_endpoint": "https://storage.googleapis.com" }),
         credentials: Some(service_account::Builder::new(key).build().unwrap()),
         http: client(),
     })

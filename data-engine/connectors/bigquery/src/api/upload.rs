@@ -16,12 +16,12 @@ impl BigQuery {
     pub(super) async fn upload(&self, project: &str, job: &Value, file: &File) -> Result<Job, Failure> {
         let unreadable = |error| Failure::local("scratchFile", &error);
         let size = file.metadata().map_err(unreadable)?.len();
-        let url = format!("{}/upload/bigquery/v2/projects/{project}/jobs?uploadType=resumable", self.rest.endpoint.url);
-        let started = self.rest.call(|http| http.post(&url).header("X-Upload-Content-Length", size).json(job)).await?;
-        // Only the session's id is taken from the reply, so that credentials go to no host but the endpoint.
-        let session = header(&started, "Location").split_once('?').map_or("", |(_, query)| query);
-        let session = session.split('&').find(|parameter| parameter.starts_with("upload_id=")).unwrap_or_default();
-        let url = format!("{url}&{session}");
+        let url = format!("{}/upload/bigquery/v2/projects/{project}/jobs", self.rest.endpoint.url);
+        let start = format!("{url}?uploadType=resumable");
+        let started =
+            self.rest.call(|http| http.post(&start).header("X-Upload-Content-Length", size).json(job)).await?;
+        // Only the session's query is taken from the reply, so that credentials go to no host but the endpoint.
+        let url = format!("{url}?{}", header(&started, "Location").split_once('?').map_or("", |(_, query)| query));
 
         // `None` after a failure: the server is then asked how much it has.
         let (mut offset, mut furthest, mut backoff) = (Some(0), 0, Backoff::default());

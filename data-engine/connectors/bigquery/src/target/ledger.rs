@@ -4,9 +4,11 @@
 //! it. Whoever finds such an intent asks BigQuery how that job ended. If there is no such job, its writer may
 //! only be stalled, so the next writer takes the id with a job that does nothing.
 
+use std::collections::BTreeMap;
+
 use dice_core::{Billing, Error, ErrorKind, Found, Marker, Result, fingerprint};
 use dice_google::{Backoff, Failure};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::record::{Intent, PREFIX, Position, Record};
 use crate::api::{BigQuery, Job, JobId, JobRequest, Table, TableId};
@@ -132,19 +134,20 @@ impl Ledger<'_> {
         let mut backoff = Backoff::default();
         loop {
             let table = self.api.table(&self.id).await?.ok_or_else(conflict)?;
-            let changes = match Record::read(&table.labels)? {
+            let mut changes = match Record::read(&table.labels)? {
                 Some(record) if record == *intended => json!({}),
                 // A newer writer has settled it and moved on.
                 Some(_) => return Ok(()),
                 // Should a copy have brought along its source's metadata, the table gets its own back.
-                None if table.creation_time == before.creation_time => json!({
-                    "labels": before.labels.iter().filter(|(key, _)| !key.starts_with(PREFIX))
-                        .map(|(key, value)| (key.clone(), json!(value))).collect::<Map<_, _>>(),
-                    "description": before.description,
-                    "expirationTime": before.expiration_time.map(|millis| millis.to_string()),
-                }),
+                None if table.creation_time == before.creation_time => {
+                    let theirs = before.labels.iter().filter(|(key, _)| !key.starts_with(PREFIX));
+                    json!({ "labels": BTreeMap::from_iter(theirs), "description": before.description })
+                }
                 None => return Err(conflict()),
             };
+            if table.expiration_time != before.expiration_time {
+                changes["expirationTime"] = json!(before.expiration_time.map(|millis| millis.to_string()));
+            }
             match self.swap(&table, arrived, changes).await? {
                 Some(table) if self.holds(&table, marker.rows).await => return Ok(()),
                 Some(_) => {
