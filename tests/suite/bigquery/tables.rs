@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use super::proxy::{Fate, HttpProxy, error};
 use super::{BigQuery, MANY, daily};
 use crate::support::{Database, Place};
 
@@ -76,10 +77,34 @@ fn a_reload_keeps_descriptions_policies_and_other_peoples_columns() {
     assert_eq!(fields[2]["type"], "BYTES");
 
     target.execute("CREATE ROW ACCESS POLICY everything ON t GRANT TO ('allAuthenticatedUsers') FILTER USING (TRUE)");
+    project.run(&["--full"]).exits(1).says("a staging table beside it would show what they hide");
+    let private: BigQuery = Place::new();
+    project.job["targets"][0]["temp_dataset"] = json!(private.dataset);
     reload(&project, &["LOAD", "BEGIN"]);
     project.job["defaults"]["types"] = json!({});
     project.run(&[]).exits(1).says("would remove the table's row access policies");
     assert_eq!(target.get("~/tables/t/rowAccessPolicies")["rowAccessPolicies"].as_array().unwrap().len(), 1);
+}
+
+#[test]
+#[ignore = "needs BigQuery: use tests/run"]
+fn policies_that_cannot_be_listed_are_found_by_a_dry_run() {
+    let target = BigQuery::emulated();
+    let proxy = HttpProxy::to(target.service);
+    let (source, project) =
+        daily(target.with(json!({ "endpoint": proxy.url, "require_partition_filter": true })), MANY, "0");
+    project.sync();
+    for applies in [false, true] {
+        proxy.set(move |request| match request.body["configuration"]["dryRun"].as_bool() {
+            Some(_) if applies => Fate::Edit(|job| {
+                job["statistics"]["rowLevelSecurityStatistics"] = json!({ "rowLevelSecurityApplied": true })
+            }),
+            _ if request.path.ends_with("/rowAccessPolicies") => Fate::Answer(403, error("accessDenied")),
+            _ => Fate::Pass,
+        });
+        source.sql("UPDATE t SET v = v || '!'");
+        assert_eq!(project.run(&[]).exits(applies.into()).text.contains("temp_dataset"), applies);
+    }
 }
 
 #[test]

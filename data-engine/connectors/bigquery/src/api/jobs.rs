@@ -134,6 +134,11 @@ impl BigQuery {
         Ok(job)
     }
 
+    pub(crate) fn applied_row_policies(job: &Job) -> bool {
+        let security = job.statistics.as_ref().and_then(|statistics| statistics.row_level_security_statistics.as_ref());
+        security.is_some_and(|security| security.row_level_security_applied)
+    }
+
     /// Why a job that has ended had no effect. Its `errors` alone do not mean that.
     pub(crate) fn failure(job: &Job) -> Option<Failure> {
         let error = job.status.as_ref()?.error_result.as_ref()?;

@@ -5,7 +5,7 @@ use google_cloud_bigquery_v2::model::TableFieldSchema as Field;
 use serde_json::{Value, json};
 
 use super::Reader;
-use crate::api::{Job, Table, TableId};
+use crate::api::{BigQuery, Job, Table, TableId};
 use crate::types::{fields, partitions_expire};
 
 const ONE_SELECT: &str = "\"query\" must be one SELECT";
@@ -100,8 +100,7 @@ impl Reader {
     }
 
     pub fn refuse_hidden_rows(&self, job: &Job) -> Result<()> {
-        let security = job.statistics.as_ref().and_then(|statistics| statistics.row_level_security_statistics.as_ref());
-        if self.allow_row_security || security.is_none_or(|security| !security.row_level_security_applied) {
+        if self.allow_row_security || !BigQuery::applied_row_policies(job) {
             return Ok(());
         }
         let error = Error::new(ErrorKind::Refused, "row access policies may hide rows, which would count as deleted");

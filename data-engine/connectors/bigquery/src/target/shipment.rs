@@ -16,7 +16,7 @@ use super::parameters;
 use super::plan::Plan;
 use super::record::{Position, Record};
 use super::statements::{IS_OLD, Input, Operation, names};
-use crate::api::{JobRequest, TableId};
+use crate::api::{BigQuery, JobRequest, TableId};
 use crate::types;
 
 /// The inner error is a job's own, after which another way may be tried.
@@ -148,6 +148,11 @@ impl Shipment<'_> {
 
     /// The columns stand for the table's, in order, and are protected by the same policy tags.
     async fn staging_table(&mut self, columns: &[dice_core::Column]) -> Result<(TableId, Vec<Field>)> {
+        if self.ledger.api.options.temp_dataset.is_none() && self.hides_rows().await? {
+            let message = "the table has row access policies, and a staging table beside it would show what they hide";
+            return Err(Error::new(ErrorKind::Refused, message)
+                .remedy("set \"temp_dataset\" to a dataset that only dice can read"));
+        }
         let mut fields: Vec<_> = columns.iter().map(|column| types::field(&column.name, &column.logical)).collect();
         for (field, column) in fields.iter_mut().zip(&self.design.table.schema.columns) {
             *field =
@@ -155,6 +160,21 @@ impl Shipment<'_> {
         }
         let definition = json!({ "schema": { "fields": fields }, "encryptionConfiguration": self.design.encryption });
         Ok((self.temporary_table(definition).await?, fields))
+    }
+
+    /// Whoever may not list the table's row access policies still learns from a dry run whether any apply.
+    async fn hides_rows(&self) -> Result<bool> {
+        let Ledger { api, id } = self.ledger;
+        match api.has_row_policies(id).await {
+            Err(error) if error.kind == ErrorKind::Refused && self.found == Found::Missing => Ok(false),
+            Err(error) if error.kind == ErrorKind::Refused => {
+                let column = self.design.partitioning.as_ref().map(|by| names(self.design).swap_remove(by.column));
+                let filter = column.map(|column| format!(" WHERE _target.{column} IS NULL")).unwrap_or_default();
+                let job = api.dry_run(api.query(&format!("SELECT 1 FROM {id} AS _target{filter}"))).await?;
+                Ok(BigQuery::applied_row_policies(&job))
+            }
+            listed => listed,
+        }
     }
 
     async fn temporary_table(&mut self, definition: Value) -> Result<TableId> {
