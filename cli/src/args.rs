@@ -8,7 +8,7 @@ use crate::serve::Serve;
 
 pub const EXIT_STATUS: &str = "Exit status: 0 done, 1 failed, 2 bad usage or config, 3 held.";
 
-/// Mirrors databases into databases and Parquet, moving only what changed.
+/// Mirrors databases into databases, BigQuery and Parquet, moving only what changed.
 #[derive(Parser)]
 #[command(name = "dice", version, after_help = EXIT_STATUS)]
 pub struct Cli {
@@ -153,7 +153,7 @@ impl From<&Scope> for dice_proto::RunOptions {
 pub struct RunFlags {
     #[command(flatten)]
     pub scope: Scope,
-    /// The folder of the file layer [default: $DICE_HOME/layer]
+    /// The folder or gs:// URL of the file layer [default: $DICE_HOME/layer]
     #[arg(long, value_name = "URL", env = "DICE_LAYER", hide_env_values = true, value_hint = ValueHint::DirPath)]
     pub layer: Option<String>,
     #[command(flatten)]

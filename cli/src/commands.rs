@@ -68,12 +68,10 @@ pub fn connectors<'a>(job: &Job, registry: impl Fn(usize) -> &'a Registry) -> Re
 }
 
 pub fn layer(url: Option<&str>) -> Result<Layer> {
-    Layer::local(&match url {
-        Some(url) => {
-            dice_core::resolve_path(&Template::new(url), Path::new("")).map_err(|error| error.at("--layer"))?
-        }
-        None => home()?.join("layer"),
-    })
+    match url {
+        Some(url) => dice_connectors::open_layer(url).map_err(|error| error.at("--layer")),
+        None => Layer::local(&home()?.join("layer")),
+    }
 }
 
 /// The options that come from this process's surroundings.
@@ -128,7 +126,8 @@ async fn run(mut pipeline: Pipeline, as_json: bool) -> Result<Exit> {
 fn copy_job(source: &str, target: &str, adopt: bool, tables: &[String]) -> Result<Job> {
     let (mut source, mut target) = (endpoint(source, "sqlite")?, endpoint(target, "files")?);
     let place = |endpoint: &serde_json::Value| {
-        let url = dice_core::resolve(&Template::new(endpoint["url"].as_str().unwrap_or_default()), Path::new(""))?;
+        let url =
+            dice_connectors::resolve(&Template::new(endpoint["url"].as_str().unwrap_or_default()), Path::new(""))?;
         Ok::<_, Error>(redact(url.expose()).into_owned())
     };
     let name = format!("copy-{}", &fingerprint(&(place(&source)?, place(&target)?))[..12]);

@@ -65,7 +65,7 @@ pub fn kind_of<'a>(place: &str, otherwise: &'a str) -> Result<&'a str> {
 
 /// A source or target for a URL or path.
 pub fn endpoint(place: &str, otherwise: &str) -> Result<Value> {
-    let kind = kind_of(dice_core::resolve(&Template::new(place), Path::new(""))?.expose(), otherwise)?;
+    let kind = kind_of(dice_connectors::resolve(&Template::new(place), Path::new(""))?.expose(), otherwise)?;
     // An absolute path means the same wherever the job is run from.
     if kind != "postgres" && !place.contains("://") && !place.contains("${") {
         let absolute = std::path::absolute(place).map_err(Error::config)?;

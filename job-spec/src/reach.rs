@@ -4,7 +4,7 @@ use std::num::NonZeroU8;
 use std::path::Path;
 
 use crate::endpoint::{Access, secret_key};
-use crate::{Connection, Job, Piece, Template, replace_password};
+use crate::{Connection, Job, Piece, Template};
 
 /// How many connections a database source or target opens unless the job says otherwise.
 pub const DEFAULT_MAX_CONNECTIONS: u8 = 4;
@@ -84,11 +84,12 @@ impl Reach {
     fn note(&mut self, place: &str, kind: &str, url: Option<&Template>, password: Option<&Template>) {
         const REFERENCE: &str = "${env:DB_PASSWORD}";
         if let Some(url) = url {
-            let hidden = replace_password(url.as_written(), REFERENCE);
-            if hidden != url.as_written() {
-                self.passwords.push(format!("{place}url holds a password; write {hidden:?}"));
-            }
             let is_local = matches!(kind, "sqlite" | "files");
+            if !is_local && may_hold_password(url) {
+                self.passwords.push(format!(
+                    "{place}url holds a password, or an @ that should be %40; in a password's place write {REFERENCE:?}"
+                ));
+            }
             let is_reference = url.as_written().starts_with("${");
             self.hides_path |= is_local && is_reference;
             let paths = if is_local { local_path(url.as_written()) } else { certificate_paths(url.as_written()) };
@@ -106,6 +107,25 @@ impl Reach {
             self.relative.extend(has_relative_file(password).then(|| format!("{place}{key}")));
         }
     }
+}
+
+/// Errs towards yes where the URL is ambiguous, which the connector would refuse too.
+fn may_hold_password(url: &Template) -> bool {
+    const REFERENCE: &str = "\0";
+    let text = |piece: &Piece| if let Piece::Literal(text) = piece { text.to_string() } else { REFERENCE.to_owned() };
+    let url: String = url.pieces().iter().flatten().map(text).collect();
+    let is_literal = |password: &str| !password.replace(REFERENCE, "").is_empty();
+    let rest = url.split_once("://").map_or(url.as_str(), |(_, rest)| rest);
+    let in_login = rest
+        .rsplit_once('@')
+        .and_then(|(login, _)| login.split_once(':'))
+        .is_some_and(|(_, password)| is_literal(password));
+    let mut parameters = rest.split(['?', '&', ' ']).filter_map(|parameter| parameter.split_once('='));
+    in_login
+        || parameters.any(|(key, value)| {
+            percent_encoding::percent_decode_str(key).decode_utf8_lossy().to_lowercase().ends_with("password")
+                && is_literal(value)
+        })
 }
 
 fn local_path(url: &str) -> Vec<&str> {

@@ -84,6 +84,9 @@ impl Calendar {
             return Err("expected five fields: minute, hour, day of the month, month and day of the week".into());
         }
         let parser = CronParser::builder().seconds(Seconds::Disallowed).year(Year::Disallowed).sloppy_ranges(true);
+        // Unix cron takes either day field as enough, unless one starts with `*`, as `*/2` does.
+        let needs_both_days = expression.split_whitespace().skip(2).step_by(2).any(|field| field.starts_with('*'));
+        let parser = parser.dom_and_dow(needs_both_days);
         // As in Unix cron, a list of hours is a list of wall times, each of which fires once at a clock change.
         let parsed = parser.fixed_time_rule(FixedTimeRule::NoWildcard).build().parse(expression);
         Ok(Self { cron: parsed.map_err(|error| format!("not a cron expression: {error}"))?, zone })
@@ -131,6 +134,7 @@ mod tests {
         assert_eq!(next("0 6 * * 0"), next("0 6 * * 7"));
         assert_eq!(next("0 6 * * 0")[0], "Sun 01 06:00+00");
         assert_eq!(next("0 6 3 * FRI"), ["Tue 03 06:00+00", "Fri 06 06:00+00", "Fri 13 06:00+00"]);
+        assert_eq!(next("0 6 */2 * 1"), ["Mon 09 06:00+00", "Mon 23 06:00+00", "Mon 13 06:00+00"]);
         assert_eq!(next("@daily"), next("0 0 * * *"));
     }
 

@@ -103,7 +103,22 @@ fn a_connection_supplies_the_url() {
 #[test]
 fn reach_finds_passwords_paths_and_privileges() {
     let reach = parse(JOB).unwrap().reach();
-    assert_eq!(reach.passwords, [r#"source.url holds a password; write "postgres://ann:${env:DB_PASSWORD}@db/shop""#]);
+    assert!(reach.passwords[0].starts_with("source.url holds a password") && !reach.passwords[0].contains("canary"));
+    for (url, holds) in [
+        (r#"u:pa\"ss@h/db"#, true),
+        (r"u:pass\\@h/db", true),
+        ("my user:pa/ss@h/db", true),
+        ("u:${env:A}x@h/db", true),
+        ("u@h/db?pass%77ord=x", true),
+        ("${env:U}:${env:A}@h:5432/db?password=${file:/a}", false),
+        ("u@h:5432/db?sslmode=require", false),
+    ] {
+        assert_eq!(
+            parse(&JOB.replace("ann:canary@db/shop", url)).unwrap().reach().passwords.len(),
+            usize::from(holds),
+            "{url}"
+        );
+    }
     assert_eq!(reach.privileged, ["source.url", "targets.0.url"]);
     assert_eq!((reach.relative, reach.raw_sql), (vec!["targets.0.url".to_owned()], false));
 

@@ -93,3 +93,13 @@ fn a_linked_folder_stays_linked() {
     assert!(target.0.path().join("t").is_symlink());
     assert_eq!(elsewhere.table("t"), ["1"]);
 }
+
+#[test]
+fn no_table_is_put_inside_another() {
+    let (source, target) = (Sqlite::new(), Folder::new());
+    source.sql("CREATE TABLE t (id integer); INSERT INTO t VALUES (1)");
+    Project::new(source.config(), &[target.config()]).sync();
+    let inside = serde_json::json!({ "type": "files", "url": target.0.path().join("t/more") });
+    Project::new(source.config(), &[inside]).run(&[]).exits(1).says("is the folder of another table");
+    assert_eq!(target.table("t"), ["1"]);
+}

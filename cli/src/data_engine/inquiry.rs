@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::sync::Arc;
 
 use dice_core::{Catalog, Error, ErrorKind, LogicalType, ReadRequest, Result, Schema, Source, SourceTable, Value};
-use dice_job_spec::{Connection, SourceConfig};
+use dice_job_spec::{Connection, ReadMethod, SourceConfig};
 use dice_proto::inquiry::Question;
 use dice_proto::*;
 use futures::TryStreamExt;
@@ -38,7 +38,11 @@ pub async fn answer() -> Result<()> {
 }
 
 async fn open(work: &Work) -> Result<(Arc<dyn Source>, Catalog)> {
-    let Prepared { job, registries } = Prepared::new(work)?;
+    let Prepared { mut job, registries } = Prepared::new(work)?;
+    // A few rows are not worth an export.
+    if let SourceConfig::BigQuery(source) = &mut job.source {
+        source.read = Some(ReadMethod::Storage);
+    }
     let source = registries[0].source(&job.source)?;
     let catalog = source.discover().await?;
     Ok((source, catalog))
@@ -147,7 +151,8 @@ async fn preview(work: &Work, request: PreviewRowsRequest) -> Result<PreviewRows
 }
 
 async fn first_rows(source: &dyn Source, read: &ReadRequest, limit: usize) -> Result<PreviewRowsResponse> {
-    let snapshot = source.open(read).await?;
+    let mut snapshot = source.open(read).await?;
+    snapshot.start().await?;
     let (mut response, mut bytes) = (PreviewRowsResponse { columns: columns(snapshot.schema()), rows: Vec::new() }, 0);
     for split in snapshot.splits() {
         let mut batches = snapshot.read(split).await?;

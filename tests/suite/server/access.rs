@@ -83,18 +83,7 @@ fn runs_work_over_tls() {
     let (site, shop) = (Site::new(TestStore::sqlite()), Shop::new());
     let folder = std::path::PathBuf::from(std::env::var("DICE_TEST_CERTIFICATES").unwrap());
     let file = |name: &str| folder.join(name).display().to_string();
-    let (certificate, key) =
-        (site.path("engine.crt").display().to_string(), site.path("engine.key").display().to_string());
-    let mut openssl = std::process::Command::new("openssl");
-    openssl.args("req -x509 -newkey rsa:2048 -nodes -subj /CN=dice -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:false".split(' '));
-    Outcome::from(
-        openssl
-            .args(["-CA", &file("ca.crt"), "-CAkey", &file("ca.key"), "-out", &certificate, "-keyout", &key])
-            .output()
-            .unwrap(),
-    )
-    .exits(0);
-    let engine = site.serve(&["--tls-cert", &certificate, "--tls-key", &key]);
+    let engine = site.serve(&["--tls-cert", &file("engine.crt"), "--tls-key", &file("engine.key")]);
     let job = site.write(&shop.job("shop", json!({})));
     engine.dice(&["job", "apply", &job, "--ca-cert", &file("other-ca.crt")]).exits(1).says("certificate");
     engine.dice(&["job", "apply", &job, "--ca-cert", &file("ca.crt")]).exits(0);

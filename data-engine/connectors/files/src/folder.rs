@@ -82,6 +82,14 @@ impl TableFolder {
 
     fn look(&self) -> Result<(Found, Vec<Part>)> {
         if !self.path.try_exists().map_err(self.at())? {
+            // Readers of that table would take these rows for its own.
+            if let Some(table) = self.root.ancestors().find(|above| above.join(MANIFEST).exists()) {
+                let error = Error::new(
+                    dice_core::ErrorKind::Refused,
+                    format!("{} is the folder of another table", table.display()),
+                );
+                return Err(error.remedy("choose a place outside it"));
+            }
             return Ok((Found::Missing, Vec::new()));
         }
         let present = files_below(&self.path).map_err(self.at())?;

@@ -57,6 +57,8 @@ struct Server {
     version: i32,
     /// Whether `money` is dollars and cents, as in the C locale. Elsewhere its text and scale differ.
     plain_money: bool,
+    /// Whether it can notice in mid-query that its client has died.
+    watches_clients: bool,
 }
 
 impl Postgres {
@@ -79,7 +81,7 @@ impl Postgres {
         }
         let sql = "SELECT current_database()::text, coalesce(current_schema(), 'public')::text, \
                           current_setting('server_version_num')::int, 1234.5::money::text = '$1,234.50', \
-                          has_function_privilege('pg_control_system()', 'EXECUTE')";
+                          has_function_privilege('pg_control_system()', 'EXECUTE'), version() LIKE '%linux%'";
         let row = session.row(sql, &[]).await?;
         // The cluster's identifier survives a failover or a new address. Some hosts do not reveal it.
         let cluster = match row.get(4) {
@@ -92,6 +94,7 @@ impl Postgres {
             current_schema: row.get(1),
             version: row.get(2),
             plain_money: row.get(3),
+            watches_clients: row.get::<_, bool>(5) && row.get::<_, i32>(2) >= 140_000,
         }))
     }
 }

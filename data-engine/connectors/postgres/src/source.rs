@@ -54,8 +54,15 @@ impl Postgres {
         // With row security off, a query that it would filter fails.
         let security = if self.allow_row_security { "on" } else { "off" };
         let begin = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
+        // Or a killed run's query would go on, beside that of the next attempt.
+        let watch = if self.server(session).await?.watches_clients {
+            "SET LOCAL client_connection_check_interval = 500"
+        } else {
+            ""
+        };
         // Compiling a plain scan costs the server more than it saves.
-        let sql = format!("{begin}; {SETTINGS}; SET LOCAL row_security = {security}; SET LOCAL jit = off; {then}");
+        let sql =
+            format!("{begin}; {SETTINGS}; SET LOCAL row_security = {security}; SET LOCAL jit = off; {watch}; {then}");
         self.execute(session, &sql).await.map(drop)
     }
 
