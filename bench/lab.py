@@ -46,6 +46,10 @@ def lineitem() -> list[str]:
     ]
 
 
+def uuid_lineitem() -> list[str]:
+    return [*lineitem()[:2], "ALTER TABLE lineitem ADD id uuid PRIMARY KEY DEFAULT gen_random_uuid()"]
+
+
 def small_tables() -> list[str]:
     columns = "id bigint PRIMARY KEY, name text, amount numeric(12,2), seen timestamptz"
     rows = "i, md5(i::text), i / 7.0, timestamptz '2024-01-01Z' + i * interval '1 min' FROM generate_series(1, 1000) i"
@@ -66,7 +70,7 @@ def wide_table() -> list[str]:
     ]
 
 
-DATABASES = {"src": lineitem, "small": small_tables, "long": long_table, "wide": wide_table}
+DATABASES = {"src": lineitem, "uuid": uuid_lineitem, "small": small_tables, "long": long_table, "wide": wide_table}
 
 
 def require(database: str) -> None:

@@ -38,6 +38,7 @@ def some_lineitems(percent: float) -> str:
 SCATTERED = f"""
     UPDATE lineitem SET l_comment = md5(random()::text) WHERE {some_lineitems(0.08)};
     UPDATE lineitem SET l_linenumber = 100 + random() * 2000000000 WHERE {some_lineitems(0.01)}"""
+SCATTERED_UUID = SCATTERED.replace("l_linenumber = 100 + random() * 2000000000", "id = gen_random_uuid()")
 RENOTE = "UPDATE {} SET note = random()::text WHERE id % {} = 0"
 
 RACES = {
@@ -45,6 +46,9 @@ RACES = {
     "pg-pg": Race("src", "lineitem", POSTGRES, key=lab.LINEITEM_KEY),
     "many-tables": Race("small", "*", POSTGRES),
     "resync": Race("src", "lineitem", POSTGRES, ("duckdb-diff",), lab.LINEITEM_KEY, SCATTERED),
+    "resync-uuid": Race("uuid", "lineitem", POSTGRES, ("duckdb-diff",), "id", SCATTERED_UUID),
+    "resync-view": Race("src", "lineitem_view", POSTGRES, ("duckdb-diff",), lab.LINEITEM_KEY, SCATTERED),
+    "unchanged": Race("small", "*", POSTGRES, (), change="SELECT"),
     # These show peak memory.
     "long": Race("long", "events", PARQUET, ()),
     "long-resync": Race("long", "events", PARQUET, (), change=RENOTE.format("events", 1000)),
@@ -79,7 +83,9 @@ def command(who: str, race: Race, dice: str) -> list[str]:
         return [sys.executable, script, who, lab.url(race.database), race.target, race.table, race.key]
     source = {"type": "postgres", "url": lab.url(race.database), "tables": [race.table]}
     target = {"type": "postgres" if peers.is_url(race.target) else "files", "url": race.target}
-    (WORK / "job.json").write_text(json.dumps({"name": "race", "source": source, "targets": [target]}))
+    defaults = {"key": race.key.split(", ")} if race.table.endswith("_view") else {}
+    job = {"name": "race", "source": source, "defaults": defaults, "targets": [target]}
+    (WORK / "job.json").write_text(json.dumps(job))
     return [dice, "run", "job.json"]
 
 
@@ -111,6 +117,8 @@ def one_run(who: str, race: Race, dice: str) -> Cost:
 def run(name: str, dice: str, rounds: int) -> None:
     race = RACES[name]
     lab.require(race.database)
+    if race.table.endswith("_view"):
+        lab.psql(race.database, f"CREATE OR REPLACE VIEW {race.table} AS TABLE {race.table.removesuffix('_view')}")
     costs: dict[str, list[Cost]] = {who: [] for who in ("dice", *race.peers)}
     for who in list(costs) * rounds:
         costs[who].append(one_run(who, race, dice))

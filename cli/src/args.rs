@@ -3,6 +3,7 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 use clap::{Args, Parser, Subcommand, ValueHint};
 
+use crate::rejects::Rejects;
 use crate::remote::{AuditCommand, ConnectionCommand, JobCommand, ServerFlags, TokenCommand};
 use crate::serve::Serve;
 
@@ -53,6 +54,8 @@ pub enum Command {
         #[command(flatten)]
         run: RunFlags,
     },
+    /// List, export or retry the rows in quarantine
+    Rejects(Rejects),
     /// Check job files, without connecting to anything
     Validate {
         #[arg(value_name = "JOB.json", required = true, value_hint = ValueHint::FilePath)]
@@ -141,11 +144,23 @@ pub struct Scope {
     /// Approve the deletes for which a table was held
     #[arg(long)]
     pub allow_deletes: bool,
+    /// Have the tables in cursor mode read this range of their cursor; either end may be left out
+    #[arg(long, value_name = "FROM..TO", allow_hyphen_values = true, conflicts_with = "full", value_parser = backfill)]
+    pub backfill: Option<String>,
+    /// Try the rows in quarantine again
+    #[arg(long)]
+    pub retry_rejects: bool,
 }
 
 impl From<&Scope> for dice_proto::RunOptions {
     fn from(scope: &Scope) -> Self {
-        Self { tables: scope.tables.clone(), full: scope.full, allow_deletes: scope.allow_deletes }
+        Self {
+            tables: scope.tables.clone(),
+            full: scope.full,
+            allow_deletes: scope.allow_deletes,
+            backfill: scope.backfill.clone(),
+            retry_rejects: scope.retry_rejects,
+        }
     }
 }
 
@@ -165,6 +180,10 @@ pub struct Budget {
     /// The memory budget; beyond it, data spills to $DICE_HOME/scratch [default: 512MB]
     #[arg(long, value_name = "SIZE", env = "DICE_MEMORY", value_parser = memory)]
     pub memory: Option<usize>,
+}
+
+fn backfill(text: &str) -> Result<String, &'static str> {
+    text.parse::<dice_pipeline::Backfill>().map(|_| text.to_owned())
 }
 
 fn variable(text: &str) -> Result<(String, String), &'static str> {

@@ -7,11 +7,12 @@ use dice_core::{Error, Result, Source, Target, fingerprint};
 use dice_job_spec::{Job, Template, redact};
 use dice_layer::Layer;
 use dice_pipeline::{DEFAULT_MEMORY, Options, Pipeline};
+use dice_proto::RunOptions;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use crate::args::{Cli, Command, JobInputs, RunFlags, Scope};
+use crate::args::{Cli, Command, JobInputs, RunFlags};
 use crate::data_engine::converted;
 use crate::init::init;
 use crate::job_file::{endpoint, from_value, read_text};
@@ -34,6 +35,7 @@ pub async fn execute(cli: &Cli) -> Result<Exit> {
             output::result(&plan, cli.json, |_| shown.clone());
             Ok(plan.status.into())
         }
+        Command::Rejects(rejects) => rejects.execute(cli.json).await,
         Command::Validate { jobs, inputs } => validate(jobs, inputs, cli.json),
         Command::Init { url, to, name, output } => init(url, to.as_deref(), name.as_deref(), output.as_deref()).await,
         Command::Serve(serve) => serve.execute().await,
@@ -74,11 +76,19 @@ pub fn layer(url: Option<&str>) -> Result<Layer> {
     }
 }
 
-/// The options that come from this process's surroundings.
-pub fn options(memory: Option<usize>) -> Result<Options> {
+pub fn options(given: RunOptions, memory: Option<usize>) -> Result<Options> {
     // With the layer elsewhere, a container may have no home that can be written to.
     let scratch = home().ok().map(|home| home.join("scratch")).filter(|folder| std::fs::create_dir_all(folder).is_ok());
     Ok(Options {
+        tables: given.tables,
+        full: given.full,
+        allow_deletes: given.allow_deletes,
+        backfill: given
+            .backfill
+            .map(|range| range.parse())
+            .transpose()
+            .map_err(|why| Error::config(why).at("backfill"))?,
+        retry_rejects: given.retry_rejects,
         memory: memory.unwrap_or(DEFAULT_MEMORY),
         scratch: scratch.unwrap_or_else(std::env::temp_dir),
         cancel: cancel_on_signal()?,
@@ -86,11 +96,9 @@ pub fn options(memory: Option<usize>) -> Result<Options> {
     })
 }
 
-fn pipeline((job, registry): (Job, Registry), flags: &RunFlags) -> Result<Pipeline> {
+pub fn pipeline((job, registry): (Job, Registry), flags: &RunFlags) -> Result<Pipeline> {
     let (source, targets) = connectors(&job, |_| &registry)?;
-    let Scope { tables, full, allow_deletes } = &flags.scope;
-    let options =
-        Options { tables: tables.clone(), full: *full, allow_deletes: *allow_deletes, ..options(flags.budget.memory)? };
+    let options = options((&flags.scope).into(), flags.budget.memory)?;
     Ok(Pipeline { job, source, targets, layer: layer(flags.layer.as_deref())?, options })
 }
 
@@ -111,7 +119,7 @@ pub fn cancel_on_signal() -> Result<CancellationToken> {
     Ok(token)
 }
 
-async fn run(mut pipeline: Pipeline, as_json: bool) -> Result<Exit> {
+pub async fn run(mut pipeline: Pipeline, as_json: bool) -> Result<Exit> {
     let progress = Arc::new(Progress::default());
     let observer = progress.clone();
     pipeline.options.observer = Arc::new(move |table, event| observer.show(table, event));

@@ -7,6 +7,7 @@ mod init;
 mod job_file;
 mod output;
 mod progress;
+mod rejects;
 mod remote;
 mod serve;
 

@@ -79,6 +79,8 @@ fn outcome(table: &TableReport) -> String {
     } else if let Some(reason) = table.load.as_ref().filter(|_| table.commit > Some(1)) {
         notes.push(format!("reloaded ({reason})"));
     }
+    notes.extend(table.evolution.clone());
+    notes.extend((table.rejected > 0).then(|| format!("{} in quarantine", HumanCount(table.rejected))));
     for target in &table.targets {
         let done = match &target.action {
             None => word(target.status).to_owned(),
@@ -118,8 +120,9 @@ fn counts(table: &TableReport) -> [u64; 4] {
 /// A table's result, for a run's log.
 pub fn table_line(table: &TableReport) -> String {
     let ([read, inserted, updated, deleted], name) = (counts(table), &table.name);
+    let how = table.read.as_ref().map(|how| format!(" ({how})")).unwrap_or_default();
     format!(
-        "table {name}: {read} rows read, {inserted} inserted, {updated} updated, {deleted} deleted; {}",
+        "table {name}: {read} rows read{how}, {inserted} inserted, {updated} updated, {deleted} deleted; {}",
         outcome(table)
     )
 }
@@ -158,6 +161,7 @@ pub fn plan(plan: &Plan) -> String {
         let columns: Vec<_> = table.columns.iter().map(|column| format!("{} {}", column.name, column.r#type)).collect();
         let key = if table.key.is_empty() { "none; whole rows are compared".to_owned() } else { table.key.join(", ") };
         lines.extend([format!("  key      {key}"), format!("  columns  {}", columns.join(", "))]);
+        lines.extend(table.evolution.iter().map(|changes| format!("  changes  {changes}")));
         lines.extend(table.read.iter().map(|method| format!("  read     {method}")));
         for target in &table.targets {
             let action = match target.action() {

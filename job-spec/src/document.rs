@@ -210,7 +210,10 @@ fn reword(message: &str) -> String {
             let wanted = wanted.replace("a sequence", "a list").replace("a map", "an object");
             format!(
                 "expected {}",
-                wanted.replace("a nonzero u8", "a number from 1 to 255").replace("u8", "a number up to 255")
+                wanted
+                    .replace("a nonzero u8", "a number from 1 to 255")
+                    .replace("u8", "a number up to 255")
+                    .replace("u16", "a number up to 65535")
             )
         }
         None => message.replace("missing field", "missing key"),

@@ -144,7 +144,8 @@ macro_rules! target {
             pub(crate) fn common(&self) -> TargetCommon<'_> {
                 TargetCommon {
                     name: self.name.as_deref(),
-                    adopt: self.adopt,
+                    write: self.write.unwrap_or_default(),
+adopt: self.adopt,
                     table_name: self.table_name.as_deref().unwrap_or("{table}"),
                 }
             }
@@ -224,11 +225,24 @@ target! {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum WriteMode {
     /// The target equals the source.
+    #[default]
     Mirror,
+    /// A deleted row stays, marked by `_dice_deleted` and `_dice_deleted_at`.
+    SoftDelete,
+    /// Every version of each row, with `_dice_valid_from`, `_dice_valid_to` and `_dice_current`.
+    History,
+    /// Every change, with `_dice_operation`, `_dice_commit` and `_dice_time`.
+    Append,
+}
+
+impl std::fmt::Display for WriteMode {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -252,6 +266,7 @@ pub struct TableSelection {
 /// The settings that every target has.
 pub struct TargetCommon<'a> {
     pub name: Option<&'a str>,
+    pub write: WriteMode,
     pub adopt: bool,
     pub table_name: &'a str,
 }

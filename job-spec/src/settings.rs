@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use wildmatch::WildMatch;
 
-use crate::LogicalType;
+use crate::{DiffInSource, LogicalType, Lookback, OnBadRow, OnSchemaChange, Reconcile};
 
 /// How a table is read and guarded. Goes in `defaults`, or in `overrides` under a table's name or a glob.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -20,6 +20,27 @@ pub struct TableSettings {
     /// How changes are found and applied. Default: `auto`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub changes: Option<ChangeDetection>,
+    /// For `cursor`: a timestamp, date, integer or decimal column that grows when a row is written.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cursor: Option<String>,
+    /// How far below the highest cursor value a run starts, to catch late commits. Default: `"2h"`, or 10000.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lookback: Option<Lookback>,
+    /// How often every value is read and compared after all. Default: `"1d"` for `cursor`, and else `"7d"`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reconcile_every: Option<Reconcile>,
+    /// Whether `diff` has the database find the changes. Default: `auto`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub diff_in_source: Option<DiffInSource>,
+    /// What happens when the source's columns change. Default: `evolve`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub on_schema_change: Option<OnSchemaChange>,
+    /// What happens to a row that cannot be read, or that a target refuses. Default: `fail`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub on_bad_row: Option<OnBadRow>,
+    /// The most rows in quarantine, from the source or for each target, before the table fails. Default: 1000.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_bad_rows: Option<u16>,
     /// A condition in the source's SQL. Only rows that meet it are read.
     #[serde(rename = "where", skip_serializing_if = "Option::is_none")]
     pub filter: Option<String>,
@@ -62,12 +83,24 @@ impl TableSettings {
         excluded.chain(self.types.iter().flat_map(BTreeMap::keys)).chain(arranging)
     }
 
+    pub fn max_bad_rows(&self) -> u64 {
+        self.max_bad_rows.unwrap_or(1000).into()
+    }
+
     /// These settings, with those that `specific` sets taking their place.
     pub(crate) fn overlaid(self, specific: &Self) -> Self {
         let specific = specific.clone();
         Self {
             key: specific.key.or(self.key),
             changes: specific.changes.or(self.changes),
+            cursor: specific.cursor.or(self.cursor),
+            lookback: specific.lookback.or(self.lookback),
+            reconcile_every: specific.reconcile_every.or(self.reconcile_every),
+            diff_in_source: specific.diff_in_source.or(self.diff_in_source),
+            on_schema_change: specific.on_schema_change.or(self.on_schema_change),
+            on_bad_row: specific.on_bad_row.or(self.on_bad_row),
+            max_bad_rows: specific.max_bad_rows.or(self.max_bad_rows),
+
             filter: specific.filter.or(self.filter),
             exclude_columns: specific.exclude_columns.or(self.exclude_columns),
             rename: specific.rename.or(self.rename),
@@ -90,6 +123,8 @@ pub enum ChangeDetection {
     Auto,
     /// Compares the source with the last commit, and merges inserts, updates and deletes into the targets.
     Diff,
+    /// Reads only the rows whose `cursor` is new. Deletes wait for `reconcile_every`.
+    Cursor,
     /// Reads every row and, if any changed, replaces the whole table in the targets.
     Full,
 }

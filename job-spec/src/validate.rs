@@ -6,8 +6,8 @@ use crate::bigquery::{check_key, check_options};
 use crate::document::Fault;
 use crate::endpoint::{Access, secret_key};
 use crate::{
-    Calendar, Connection, Job, LogicalType, Piece, ReadMethod, Schedule, SourceConfig, TableSelection, TableSettings,
-    TargetConfig, Template, is_glob, time_zone,
+    Calendar, ChangeDetection, Connection, Job, LogicalType, Piece, ReadMethod, Schedule, SourceConfig, TableSelection,
+    TableSettings, TargetConfig, Template, is_glob, time_zone,
 };
 
 pub const NAME_RULE: &str = "use up to 100 letters, digits, `-`, `_` and `.`, starting with a letter or digit";
@@ -33,6 +33,10 @@ pub(crate) fn job(job: &mut Job) -> Vec<Fault> {
     for (pattern, specific) in &job.overrides {
         add(&["overrides", pattern], settings(specific, is_glob(pattern)));
     }
+    let all_settings = || job.defaults.iter().chain(job.overrides.values());
+    let needs_cursor = all_settings().any(|settings| settings.changes == Some(ChangeDetection::Cursor));
+    let has_cursor = all_settings().any(|settings| settings.cursor.is_some());
+    add(&[], require(has_cursor || !needs_cursor, &[], "`\"changes\": \"cursor\"` needs `cursor`, a column"));
     add(&["targets"], require(!job.targets.is_empty(), &[], "a job needs at least one target"));
     if job.targets.len() > MAX_TARGETS {
         return vec![Fault::new(&["targets"], format!("a job may have up to {MAX_TARGETS} targets"))];

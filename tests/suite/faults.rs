@@ -123,6 +123,10 @@ impl Target for Faulty<dyn Target> {
         self.1.evict(writer).await
     }
 
+    async fn try_rows(&self, table: &dice_core::TargetTable, rows: dice_core::RecordBatch) -> dice_core::Result<()> {
+        self.1.try_rows(table, rows).await
+    }
+
     async fn inspect(&self, table: &str) -> dice_core::Result<Found> {
         self.1.inspect(table).await
     }

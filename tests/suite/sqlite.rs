@@ -65,7 +65,7 @@ fn a_reload_keeps_indexes_and_views() {
     project.sync();
     target.sql("CREATE INDEX by_v ON t (v); CREATE VIEW w AS SELECT v FROM t");
     source.sql("ALTER TABLE t ADD COLUMN c text");
-    assert_eq!(project.sync().actions(), ["reload"]);
+    assert_eq!(project.run(&["--full"]).exits(0).actions(), ["reload"]);
     assert_eq!(target.query("SELECT v FROM w UNION SELECT name FROM sqlite_schema WHERE name = 'by_v'"), ["a", "by_v"]);
 }
 

@@ -30,6 +30,7 @@ pub async fn answer() -> Result<()> {
         Question::Discover(request) => discover(&work, request).await.map(|found| found.encode_to_vec()),
         Question::Preview(request) => preview(&work, request).await.map(|found| found.encode_to_vec()),
         Question::Propose(request) => propose(&work, request).await.map(|found| found.encode_to_vec()),
+        Question::Rejects(request) => rejects(&work, request).await.map(|found| found.encode_to_vec()),
         Question::Plan(_) => plan(&work).await.map(|found| found.encode_to_vec()),
     };
     let finding = Finding { error: response.as_ref().err().map(problem), response: response.unwrap_or_default() };
@@ -186,4 +187,20 @@ async fn propose(work: &Work, request: ProposeJobRequest) -> Result<ProposeJobRe
 
 async fn plan(work: &Work) -> Result<Plan> {
     converted(&Prepared::new(work)?.pipeline(work, None)?.plan().await?)
+}
+
+/// The token is the number of rows before the page.
+async fn rejects(work: &Work, request: ListRejectsRequest) -> Result<ListRejectsResponse> {
+    let (all, before) =
+        (Prepared::new(work)?.pipeline(work, None)?.rejects().await?, request.page_token.parse().unwrap_or(0));
+    let (mut response, mut bytes) = (ListRejectsResponse::default(), 0);
+    for reject in all.into_iter().skip(before).map(crate::rejects::message) {
+        if response.rejects.len() == request.page_size as usize || bytes > MAX_PAGE_BYTES {
+            response.next_page_token = (before + response.rejects.len()).to_string();
+            break;
+        }
+        bytes += reject.encoded_len();
+        response.rejects.push(reject);
+    }
+    Ok(response)
 }

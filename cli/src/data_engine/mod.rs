@@ -89,14 +89,8 @@ impl Prepared {
     fn pipeline(self, work: &Work, memory: Option<usize>) -> Result<Pipeline> {
         let (source, targets) = crate::commands::connectors(&self.job, |i| &self.registries[i])?;
         let given = work.options.clone().unwrap_or_default();
-        let options = Options {
-            tables: given.tables,
-            full: given.full,
-            allow_deletes: given.allow_deletes,
-            approvals: work.approvals.clone(),
-            own_layer_only: work.confined,
-            ..options(memory)?
-        };
+        let options =
+            Options { approvals: work.approvals.clone(), own_layer_only: work.confined, ..options(given, memory)? };
         Ok(Pipeline { job: self.job, source, targets, layer: layer(Some(&work.layer))?, options })
     }
 }

@@ -131,9 +131,7 @@ impl RunCommand {
         let mut runs = client.runs();
         match self {
             Self::Trigger { name, wait, scope, request_id } => {
-                let request_id = request_id.clone().unwrap_or_default();
-                let request = TriggerRunRequest { parent: resource(name), options: Some(scope.into()), request_id };
-                return client.queued(reply(runs.trigger_run(request)).await?, *wait).await;
+                return client.trigger(name, scope.into(), request_id.clone(), *wait).await;
             }
             Self::Approve { which, wait } => {
                 let name =
@@ -203,6 +201,29 @@ impl RunCommand {
 }
 
 impl Client {
+    pub async fn trigger(
+        &self,
+        job: &str,
+        options: RunOptions,
+        request_id: Option<String>,
+        wait: bool,
+    ) -> Result<Exit> {
+        let request = TriggerRunRequest {
+            parent: resource(job),
+            options: Some(options),
+            request_id: request_id.unwrap_or_default(),
+        };
+        self.queued(reply(self.runs().trigger_run(request)).await?, wait).await
+    }
+
+    pub async fn rejects(&self, job: &str, tables: Vec<String>) -> Result<Vec<Reject>> {
+        let page = async |page_size, page_token| {
+            let request = ListRejectsRequest { parent: resource(job), tables: tables.clone(), page_size, page_token };
+            reply(self.helper().list_rejects(request)).await.map(|page| (page.rejects, page.next_page_token))
+        };
+        listed(usize::MAX, page).await
+    }
+
     async fn queued(&self, mut run: Run, wait: bool) -> Result<Exit> {
         if !wait {
             self.show(&run, |run| format!("run {} of {} is {}\n", run.id, run.job, run.status().word()));

@@ -11,7 +11,7 @@ use arrow_buffer::{BooleanBufferBuilder, NullBuffer, OffsetBuffer};
 use arrow_schema::{DataType, SchemaRef};
 
 use crate::schema::arrow_field;
-use crate::{Error, ErrorKind, LogicalType, Result, Schema, Value, parse};
+use crate::{BadRow, Error, ErrorKind, LogicalType, Result, Schema, Value, parse};
 
 /// A batch ends at this many rows or bytes, so that it stays in the processor's cache.
 pub const BATCH_ROWS: usize = 1024;
@@ -22,14 +22,20 @@ pub const BATCH_BYTES: usize = 2 << 20;
 pub enum Unfit {
     /// It is not a value of the column's type. Holds the value as a message shows it.
     Value(String),
+    /// The same, for a value that is this text.
+    Text(String),
     /// It is valid, but only the column's text can express it. The table is read again that way.
     NeedsText,
 }
 
 impl Unfit {
-    fn error(self, crate::Column { name, logical, .. }: &crate::Column) -> Error {
+    pub(crate) fn error(self, crate::Column { name, logical, .. }: &crate::Column) -> Error {
         let remedy = format!("to read the column as text, set \"types\": {{{name:?}: \"text\"}} for this table");
         let error = match self {
+            Unfit::Text(text) => Error::new(
+                ErrorKind::Data,
+                format!("{} does not fit the type {logical}", Value::Text(&text).abbreviated()),
+            ),
             Unfit::Value(shown) => Error::new(ErrorKind::Data, format!("{shown} does not fit the type {logical}")),
             Unfit::NeedsText => Error {
                 needs_text: Some(name.clone()),
@@ -121,7 +127,7 @@ impl ColumnBuilder {
 
     /// Adds the value that `text` spells, if the column's type holds it exactly.
     pub fn push_text(&mut self, text: &str) -> Result<(), Unfit> {
-        self.try_push_text(text).ok_or_else(|| Unfit::Value(Value::Text(text).abbreviated()))
+        self.try_push_text(text).ok_or_else(|| Unfit::Text(text.to_owned()))
     }
 
     fn try_push_text(&mut self, text: &str) -> Option<()> {
@@ -159,7 +165,7 @@ impl ColumnBuilder {
     }
 
     /// Takes the values pushed so far, and leaves room for as many again.
-    fn finish(&mut self, data_type: &DataType) -> Result<ArrayRef> {
+    pub(crate) fn finish(&mut self, data_type: &DataType) -> Result<ArrayRef> {
         fn take<T>(values: &mut Vec<T>) -> Vec<T> {
             std::mem::replace(values, Vec::with_capacity(values.len() + values.len() / 16))
         }
@@ -230,7 +236,8 @@ pub struct BatchBuilder {
     bytes: usize,
     /// What a row takes however small its values are.
     fixed_row_bytes: usize,
-    refusal: Option<(usize, Error)>,
+    /// Each with its row and column.
+    refusals: Vec<(usize, usize, Unfit)>,
 }
 
 impl BatchBuilder {
@@ -242,7 +249,7 @@ impl BatchBuilder {
             rows: 0,
             bytes: 0,
             fixed_row_bytes: 8 * schema.columns.len(),
-            refusal: None,
+            refusals: Vec::new(),
         }
     }
 
@@ -251,7 +258,7 @@ impl BatchBuilder {
     #[cold]
     pub fn refuse(&mut self, column: usize, unfit: Unfit) {
         self.columns[column].push_null();
-        self.refusal.get_or_insert((self.rows, unfit.error(&self.schema.columns[column])));
+        self.refusals.push((self.rows, column, unfit));
     }
 
     /// Ends a row whose values took `bytes`, and says whether it is time to call [`Self::finish`].
@@ -259,7 +266,7 @@ impl BatchBuilder {
     pub fn end_row(&mut self, bytes: usize) -> bool {
         self.rows += 1;
         self.bytes += bytes.max(self.fixed_row_bytes);
-        self.rows >= BATCH_ROWS || self.bytes >= BATCH_BYTES || self.refusal.is_some()
+        self.rows >= BATCH_ROWS || self.bytes >= BATCH_BYTES
     }
 
     /// The rows gathered since the last call, if there are any.
@@ -271,10 +278,27 @@ impl BatchBuilder {
         let fields = self.arrow.fields().iter();
         let arrays = self.columns.iter_mut().zip(fields).map(|(column, field)| column.finish(field.data_type()));
         let batch = RecordBatch::try_new(self.arrow.clone(), arrays.collect::<Result<_>>()?)?;
-        match self.refusal.take() {
-            Some((row, error)) => Err(error.at(self.schema.describe_row(&batch, row))),
-            None => Ok(Some(batch)),
+        if self.refusals.is_empty() { Ok(Some(batch)) } else { Err(self.refusal(batch)) }
+    }
+
+    /// The error of the first bad row, with them all, unless a column has to be read as text.
+    #[cold]
+    fn refusal(&mut self, batch: RecordBatch) -> Error {
+        let (mut first, mut bad) = (None, Vec::new());
+        for (row, column, unfit) in std::mem::take(&mut self.refusals) {
+            let column = &self.schema.columns[column];
+            let value = match &unfit {
+                Unfit::Value(text) | Unfit::Text(text) => Some((column.name.clone(), text.clone())),
+                Unfit::NeedsText => None,
+            };
+            let error = unfit.error(column).at(self.schema.describe_row(&batch, row));
+            if error.needs_text.is_some() {
+                return error;
+            }
+            bad.push(BadRow { row, reason: error.message.clone(), value });
+            first.get_or_insert(error);
         }
+        Error { bad_rows: Some((batch, bad).into()), ..first.expect("there is a refusal") }
     }
 }
 

@@ -46,11 +46,22 @@ pub struct Error {
     /// A column that the source can deliver without loss if it is asked to read it as text.
     #[serde(skip)]
     pub needs_text: Option<String>,
+    /// The batch that had rows with a value that does not fit, with NULL in place of each such value.
+    #[serde(skip)]
+    pub bad_rows: Option<Box<(arrow_array::RecordBatch, Vec<BadRow>)>>,
+}
+
+#[derive(Debug, Clone)]
+pub struct BadRow {
+    pub row: usize,
+    pub reason: String,
+    /// The name of the column, and the value as the source had it.
+    pub value: Option<(String, String)>,
 }
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self { kind, message: message.to_string(), remedy: None, hold: None, needs_text: None }
+        Self { kind, message: message.to_string(), remedy: None, hold: None, needs_text: None, bad_rows: None }
     }
 
     pub fn config(message: impl Display) -> Self {

@@ -53,6 +53,16 @@ impl Schema {
         self.columns.iter().find(|column| column.name == name)
     }
 
+    pub fn position(&self, name: &str) -> Option<usize> {
+        self.columns.iter().position(|column| column.name == name)
+    }
+
+    /// Whether batches and files of both have the same columns.
+    pub fn is_stored_like(&self, other: &Self) -> bool {
+        let is_same = |(a, b): (&Column, &Column)| a.name == b.name && a.logical == b.logical;
+        self.columns.len() == other.columns.len() && self.columns.iter().zip(&other.columns).all(is_same)
+    }
+
     pub fn key_names(&self) -> Vec<&str> {
         self.key.iter().map(|&i| self.columns[i].name.as_str()).collect()
     }

@@ -5,7 +5,7 @@ use async_trait::async_trait;
 use dice_job_spec::TableSettings;
 use serde::{Deserialize, Serialize};
 
-use crate::{BatchStream, Billing, Error, Result, Schema};
+use crate::{BatchStream, Billing, Error, Result, Schema, Summary, Tracking, TrackingWish, Window};
 
 /// A system that rows are read from. It is never written to.
 #[async_trait]
@@ -42,6 +42,29 @@ pub trait Snapshot: Send + Sync {
     /// Which of several ways of reading is taken, and why.
     fn method(&self) -> Option<String> {
         None
+    }
+
+    /// How it sorts rows into buckets, if [`ReadRequest::tracking`] asked for that and it can.
+    fn tracking(&self) -> Option<Tracking> {
+        None
+    }
+
+    /// Each bucket's summary, by its number. `None` if it could not be compared with one as of the mark `since`.
+    async fn summarise(&self, _since: u64) -> Result<Option<Vec<Summary>>> {
+        Ok(None)
+    }
+
+    /// After [`Self::summarise`]: makes the splits hold only these buckets, which are in order.
+    fn narrow(&mut self, _buckets: &[u32]) {}
+
+    /// Makes the splits hold only the window's rows, and says whether it could.
+    fn restrict(&mut self, _window: &Window) -> bool {
+        false
+    }
+
+    /// Whether a split's stream goes on after an error that has [`Error::bad_rows`].
+    fn outlasts_bad_rows(&self) -> bool {
+        false
     }
 
     /// Does whatever must come before the splits and costs time or money. A plan does not call it.
@@ -111,6 +134,7 @@ pub struct ReadRequest {
     pub required: Vec<String>,
     /// Columns for which an earlier attempt ended with [`Error::needs_text`].
     pub as_text: BTreeSet<String>,
+    pub tracking: TrackingWish,
     /// A folder for files that have no name.
     pub scratch: PathBuf,
 }
@@ -123,6 +147,7 @@ impl ReadRequest {
             known: None,
             required: Vec::new(),
             as_text: BTreeSet::new(),
+            tracking: TrackingWish::default(),
             scratch: std::env::temp_dir(),
         }
     }

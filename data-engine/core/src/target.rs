@@ -8,7 +8,7 @@ use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{BatchStream, Error, ErrorKind, OutOfRange, Result, RowIds, Schema};
+use crate::{BatchStream, Error, ErrorKind, OutOfRange, RecordBatch, Result, RowIds, Schema, WriteMode};
 
 /// A system that is kept up to date from the layer.
 ///
@@ -39,9 +39,12 @@ pub trait Target: Send + Sync {
     /// Makes the table hold exactly the rows of `version`.
     async fn replace(&self, delivery: Delivery, version: Arc<dyn Version>) -> Result<Receipt>;
 
-    /// Applies the net changes since the marker. Fails with [`ErrorKind::Drift`] if the rows are not as
-    /// the marker says.
+    /// Applies the net changes since the marker. The table may have gained or widened columns since. Fails with
+    /// [`ErrorKind::Drift`] if the rows are not as the marker says, or it cannot change its columns in place.
     async fn merge(&self, delivery: Delivery, net: Net) -> Result<Receipt>;
+
+    /// Fails with [`ErrorKind::Data`] if a delivery would refuse any of these rows. Changes nothing.
+    async fn try_rows(&self, table: &TargetTable, rows: RecordBatch) -> Result<()>;
 
     /// The SQL that would deliver what is due, or later changes, from a target whose statements cost money.
     /// Changes nothing.
@@ -127,6 +130,11 @@ pub struct Marker {
     /// A fingerprint of the [`TargetTable`] as it was written.
     pub shape: String,
     pub rows: u64,
+    #[serde(default)]
+    pub write: WriteMode,
+    /// How many of the commit's rows the target refused, and the layer's note of them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub withheld: Option<(u64, Segment)>,
 }
 
 impl Marker {
@@ -238,8 +246,10 @@ pub struct DataFile {
     pub rows: RowIds,
     /// The mean size of a row where they are largest, by which readers size their batches.
     pub row_bytes: u64,
-    /// Whether it holds any [`crate::special`] value.
-    pub has_special: bool,
+    /// Whether it cannot go to a target as it is: it holds a [`crate::special`] value, or the table has other columns now.
+    pub needs_rewrite: bool,
+    /// Which of its generation's schemas it was written with, counting from 0.
+    pub schema: usize,
 }
 
 /// How one version of a table differs from an earlier one, with one change for each key.

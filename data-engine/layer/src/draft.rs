@@ -16,7 +16,7 @@ use crate::index::{Entry, Run};
 use crate::manifest::{Contents, MAX_INLINE_BYTES, StoredContents};
 use crate::store::{FORMAT, Folder, json};
 use crate::version::read_files;
-use crate::{Claim, Counts, Definition, Manifest, Operation, RowHasher, Table, TableVersion};
+use crate::{Bookmark, Claim, Counts, Definition, Manifest, Operation, RowHasher, Table, TableVersion};
 
 /// Collects the files of one commit. Nobody sees them until [`Draft::commit`] publishes the manifest.
 #[derive(Clone)]
@@ -32,6 +32,8 @@ struct Shared {
     salt: u64,
     next_row_id: AtomicU64,
     files: Mutex<Vec<DataFile>>,
+    /// Rows of adopted files that are not part of the commit.
+    outdated: Mutex<RowIds>,
     /// Every object written, to be removed if the commit is given up.
     written: Mutex<Vec<String>>,
     /// Each write holds this shared, so that giving up can wait for those under way.
@@ -46,6 +48,7 @@ pub struct Outcome {
     pub index: Run,
     /// Replaces the source's state, if given.
     pub source_state: Option<Bytes>,
+    pub bookmark: Bookmark,
 }
 
 impl Draft {
@@ -54,10 +57,9 @@ impl Draft {
         Self::new(table, claim, head, None, definition)
     }
 
-    /// Starts a change to the rows of `base`, which is the table's head.
-    pub fn change(table: &Table, claim: &Claim, base: Arc<TableVersion>) -> Self {
-        let head = base.manifest.clone();
-        Self::new(table, claim, Some(head.clone()), Some(base), head.definition)
+    /// Starts a change to the rows of `base`, which is the table's head. The definition may add and widen columns.
+    pub fn change(table: &Table, claim: &Claim, base: Arc<TableVersion>, definition: Definition) -> Self {
+        Self::new(table, claim, Some(base.manifest.clone()), Some(base), definition)
     }
 
     fn new(
@@ -71,11 +73,12 @@ impl Draft {
             table: table.clone(),
             claim: claim.clone(),
             salt: head.as_ref().map_or_else(|| Uuid::new_v4().as_u64_pair().1, |head| head.salt),
-            next_row_id: head.as_ref().map_or(1, |head| head.next_row_id).into(),
+            next_row_id: head.as_ref().map_or(Entry::FIRST_ID, |head| head.next_row_id).into(),
             definition,
             head,
             base,
             files: Mutex::default(),
+            outdated: Mutex::default(),
             written: Mutex::default(),
             writing: Default::default(),
         }))
@@ -83,6 +86,28 @@ impl Draft {
 
     pub fn schema(&self) -> &Schema {
         &self.0.definition.schema
+    }
+
+    pub fn definition(&self) -> &Definition {
+        &self.0.definition
+    }
+
+    pub fn table(&self) -> &Table {
+        &self.0.table
+    }
+
+    pub(crate) fn epoch(&self) -> u64 {
+        self.0.claim.writer().epoch
+    }
+
+    pub(crate) fn last_change(&self) -> u64 {
+        self.0.head.as_ref().map_or(0, |head| head.last_change)
+    }
+
+    /// The generation's schemas before this commit's.
+    fn earlier_schemas(&self) -> impl Iterator<Item = &Schema> {
+        let outgoing = self.base().map(|base| base.schema()).filter(|schema| *schema != self.schema());
+        self.base().into_iter().flat_map(|base| &base.contents.schemas).chain(outgoing)
     }
 
     pub fn base(&self) -> Option<&Arc<TableVersion>> {
@@ -102,19 +127,49 @@ impl Draft {
 
     /// A writer of data files. Any number may work at once.
     pub fn part(&self) -> PartWriter {
-        PartWriter { draft: self.clone(), file: FileWriter::new(self.schema()), rows: RowIds::default(), storing: None }
+        PartWriter {
+            draft: self.clone(),
+            file: FileWriter::new(self.schema()),
+            rows: RowIds::default(),
+            storing: None,
+            stored: Vec::new(),
+        }
     }
 
     /// The rows that finished parts hold.
     pub fn stored_rows(&self) -> RowIds {
         let mut all = RowIds::default();
         self.0.files.lock().unwrap().iter().for_each(|file| all.add(&file.rows));
-        all
+        all.without(&self.0.outdated.lock().unwrap())
+    }
+
+    /// Makes `rows` of an earlier attempt's files part of this load. Call it before any id is allocated.
+    pub fn adopt(&self, files: Vec<DataFile>, rows: &RowIds) {
+        for file in files {
+            self.0.next_row_id.fetch_max(file.rows.max().unwrap_or(0) + 1, Ordering::Relaxed);
+            if !file.rows.is_disjoint(rows) {
+                self.0.outdated.lock().unwrap().add(&file.rows.without(rows));
+                self.0.files.lock().unwrap().push(file);
+            }
+        }
+    }
+
+    /// Keeps files from being removed if the commit is given up. Says whether that was still in time.
+    pub(crate) fn spare(&self, files: &[DataFile]) -> bool {
+        let mut written = self.0.written.lock().unwrap();
+        written.extract_if(.., |path| files.iter().any(|file| file.segment.path == *path)).count() == files.len()
     }
 
     /// Reads back rows that finished parts hold.
     pub fn read(&self, rows: &RowIds) -> BatchStream<'static> {
-        read_files(self.folder(), &self.0.files.lock().unwrap(), self.schema(), rows, &self.schema().positions())
+        let (files, schema) = (self.0.files.lock().unwrap(), Arc::new(self.schema().clone()));
+        read_files(
+            self.folder(),
+            files.iter().map(|file| (file, schema.clone())),
+            self.schema(),
+            rows,
+            &self.schema().positions(),
+        )
     }
 
     pub(crate) fn folder(&self) -> &Folder {
@@ -122,14 +177,15 @@ impl Draft {
     }
 
     pub(crate) async fn put(&self, extension: &str, bytes: Bytes) -> Result<Segment> {
-        let path = format!("{}-{}.{extension}", self.0.claim.writer().epoch, Uuid::new_v4().simple());
+        let path = format!("{}-{}.{extension}", self.epoch(), Uuid::new_v4().simple());
         let _writing = self.0.writing.read().await;
         self.0.written.lock().unwrap().push(path.clone());
         self.folder().put_segment(path, bytes).await
     }
 
-    /// Publishes the commit, if it leaves the table with `rows` rows. Fails with [`ErrorKind::Conflict`] if the table has a newer one, and with
-    /// [`ErrorKind::Superseded`] if the job has a newer writer. After other errors it may have happened.
+    /// Publishes the commit, if it leaves the table with `rows` rows. Fails with [`ErrorKind::Conflict`] if the table
+    /// has a newer one, and with [`ErrorKind::Superseded`] if the job has a newer writer. After other errors it may
+    /// have happened.
     pub async fn commit(&self, outcome: Outcome, rows: u64) -> Result<Arc<TableVersion>> {
         let Shared { table, claim, definition, head, base, .. } = &*self.0;
         let counts = Counts::from(&outcome.changes);
@@ -138,8 +194,12 @@ impl Draft {
             None => base.as_ref().and_then(|base| base.manifest.source_state.clone()),
         };
         let (manifest, contents) = match base {
-            Some(base) if outcome.changes.is_empty() => {
-                (Manifest { source_state, ..base.manifest.successor(claim.writer().epoch) }, base.contents.clone())
+            Some(base) if outcome.changes.is_empty() && base.schema() == self.schema() => {
+                let (definition, bookmark) = (definition.clone(), outcome.bookmark);
+                (
+                    Manifest { definition, source_state, bookmark, ..base.manifest.successor(self.epoch()) },
+                    base.contents.clone(),
+                )
             }
             _ => {
                 let draft = self.clone();
@@ -165,6 +225,7 @@ impl Draft {
                         large => StoredContents::Segment(self.put("contents", large).await?),
                     },
                     source_state,
+                    bookmark: outcome.bookmark,
                 };
                 (manifest, contents)
             }
@@ -196,6 +257,7 @@ impl Draft {
         contents.live.optimize();
         contents.files.retain(|file| !file.rows.is_disjoint(&contents.live));
         contents.files.extend(files);
+        contents.schemas = self.earlier_schemas().cloned().collect();
         contents.index.add(run, &contents.live, self)?;
         Ok(Contents { changes, ..contents })
     }
@@ -215,7 +277,8 @@ pub struct PartWriter {
     draft: Draft,
     file: FileWriter,
     rows: RowIds,
-    storing: Option<JoinHandle<Result<()>>>,
+    storing: Option<JoinHandle<Result<DataFile>>>,
+    stored: Vec<DataFile>,
 }
 
 impl PartWriter {
@@ -230,7 +293,7 @@ impl PartWriter {
     /// Ends the file in progress, which is stored while the caller carries on.
     pub async fn end_file(&mut self) -> Result<()> {
         if let Some(previous) = self.storing.take() {
-            previous.await??;
+            self.stored.push(previous.await??);
         }
         if self.rows.is_empty() {
             return Ok(());
@@ -239,16 +302,17 @@ impl PartWriter {
             std::mem::replace(&mut self.file, FileWriter::new(self.draft.schema())).finish()?;
         let (draft, rows) = (self.draft.clone(), std::mem::take(&mut self.rows));
         self.storing = Some(tokio::spawn(async move {
-            let file = DataFile { segment: draft.put("parquet", bytes).await?, rows, row_bytes, has_special };
-            draft.0.files.lock().unwrap().push(file);
-            Ok(())
+            let (segment, schema) = (draft.put("parquet", bytes).await?, draft.earlier_schemas().count());
+            let file = DataFile { segment, rows, row_bytes, needs_rewrite: has_special, schema };
+            draft.0.files.lock().unwrap().push(file.clone());
+            Ok(file)
         }));
         Ok(())
     }
 
-    /// Returns once every row is stored.
-    pub async fn finish(mut self) -> Result<()> {
+    /// Returns its files once every row is stored.
+    pub async fn finish(mut self) -> Result<Vec<DataFile>> {
         self.end_file().await?;
-        self.end_file().await
+        self.end_file().await.map(|()| self.stored)
     }
 }

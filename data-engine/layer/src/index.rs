@@ -8,7 +8,7 @@ use std::rc::Rc;
 
 use bytemuck::{Pod, Zeroable};
 use bytes::Bytes;
-use dice_core::{Changes, Error, Result, RowIds, Segment};
+use dice_core::{Changes, Error, MAX_BUCKETS, Result, RowIds, Segment};
 use itertools::{EitherOrBoth, Itertools, KMerge};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
@@ -25,7 +25,7 @@ const MERGE_RATIO: u64 = 4;
 
 /// A key's 80-bit hash, a row's 48-bit id and the row's 64-bit hash, sorting in that order. In a keyless
 /// table the key is the whole row.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable, Serialize, Deserialize)]
 #[repr(C)]
 pub struct Entry {
     /// The first 64 bits of the key's hash.
@@ -36,8 +36,10 @@ pub struct Entry {
 
 impl Entry {
     pub(crate) const ID_LIMIT: u64 = 1 << 48;
+    /// Below this an id stands for a row that is not stored, and can carry the row's bucket.
+    pub const FIRST_ID: u64 = MAX_BUCKETS as u64;
 
-    /// An entry with the id 0, which stands for a row that is not stored. Takes the top bits of `key`.
+    /// An entry with the id 0. Takes the top bits of `key`.
     pub fn new(key: u128, row: u64) -> Self {
         Self { prefix: (key >> 64) as u64, suffix_and_id: key as u64 & !(Self::ID_LIMIT - 1), row }
     }
@@ -117,7 +119,7 @@ impl Index {
             false => (0..sizes.len()).find(|&i| sizes[i] <= MERGE_RATIO * newer(i)),
         };
         if let Some(first) = first {
-            let mut entries = Entries::new(draft.folder(), &self.runs.split_off(first), live);
+            let mut entries = Finder::new(draft.folder(), &self.runs.split_off(first), Bytes::new(), live).all();
             self.runs.push(Run::write(draft, &mut entries)?);
             entries.finish()?;
         }
@@ -133,19 +135,48 @@ pub struct Entries<'a> {
     failure: Rc<RefCell<Option<Error>>>,
 }
 
-impl<'a> Entries<'a> {
-    pub(crate) fn new(folder: &Folder, runs: &[Run], rows: &'a RowIds) -> Self {
+/// Looks up keys, which must come in order. What it found counts only once [`Self::finish`] has succeeded.
+#[must_use]
+pub struct Finder<'a> {
+    readers: Vec<RunReader<'a>>,
+    failure: Rc<RefCell<Option<Error>>>,
+}
+
+impl<'a> Finder<'a> {
+    /// `further` is the content of one more shard.
+    pub(crate) fn new(folder: &Folder, runs: &[Run], further: Bytes, rows: &'a RowIds) -> Self {
         let failure = Rc::default();
-        let reader = |run: &Run| RunReader {
+        let reader = |(shards, rest): (Vec<Shard>, Bytes)| RunReader {
             folder: folder.clone(),
-            shards: run.shards.clone().into_iter(),
-            rest: Bytes::new(),
+            shards: shards.into_iter(),
+            rest,
             rows,
             failure: Rc::clone(&failure),
         };
-        Self { merged: runs.iter().filter(|_| !rows.is_empty()).map(reader).kmerge(), failure }
+        let sources = runs.iter().map(|run| (run.shards.clone(), Bytes::new())).chain([(Vec::new(), further)]);
+        Self { readers: sources.filter(|_| !rows.is_empty()).map(reader).collect(), failure }
     }
 
+    pub(crate) fn all(self) -> Entries<'a> {
+        Entries { merged: self.readers.into_iter().kmerge(), failure: self.failure }
+    }
+
+    /// An entry with this key that has not been given before.
+    pub fn find(&mut self, key: (u64, u64)) -> Option<Entry> {
+        self.readers.iter_mut().find_map(|reader| reader.find(key))
+    }
+
+    pub fn find_all(mut self, keys: impl Iterator<Item = (u64, u64)>) -> Result<Vec<Entry>> {
+        let found = keys.filter_map(|key| self.find(key)).collect();
+        self.finish().map(|()| found)
+    }
+
+    pub fn finish(self) -> Result<()> {
+        self.failure.take().map_or(Ok(()), Err)
+    }
+}
+
+impl Entries<'_> {
     pub fn finish(self) -> Result<()> {
         self.failure.take().map_or(Ok(()), Err)
     }
@@ -168,6 +199,42 @@ struct RunReader<'a> {
     failure: Rc<RefCell<Option<Error>>>,
 }
 
+impl RunReader<'_> {
+    fn load_shard(&mut self) -> Option<()> {
+        let shard = Handle::current().block_on(self.folder.get_segment(&self.shards.next()?.segment));
+        self.rest = shard.map_err(|error| self.failure.replace(Some(error))).ok()?;
+        Some(())
+    }
+
+    /// Reads only the shards that can have the key.
+    fn find(&mut self, key: (u64, u64)) -> Option<Entry> {
+        const SIZE: usize = size_of::<Entry>();
+        loop {
+            let (entries, _) = self.rest.as_chunks::<SIZE>();
+            let is_before = |bytes: &[u8; SIZE]| bytemuck::pod_read_unaligned::<Entry>(bytes).key() < key;
+            // The next key is usually near, so the search widens from the front.
+            let mut reach = 16;
+            while entries.get(reach).is_some_and(is_before) {
+                reach *= 4;
+            }
+            let at = entries[..reach.min(entries.len())].partition_point(is_before);
+            let Some(entry) = entries.get(at).map(|bytes| bytemuck::pod_read_unaligned::<Entry>(bytes)) else {
+                self.rest.clear();
+                while self.shards.as_slice().get(1).is_some_and(|later| later.first_prefix < key.0) {
+                    self.shards.next();
+                }
+                self.shards.as_slice().first().filter(|next| next.first_prefix <= key.0)?;
+                self.load_shard()?;
+                continue;
+            };
+            bytes::Buf::advance(&mut self.rest, (at + usize::from(entry.key() == key)) * SIZE);
+            if entry.key() != key || self.rows.contains(entry.id()) {
+                return Some(entry).filter(|entry| entry.key() == key);
+            }
+        }
+    }
+}
+
 impl Iterator for RunReader<'_> {
     type Item = Entry;
 
@@ -181,35 +248,28 @@ impl Iterator for RunReader<'_> {
                     return Some(entry);
                 }
             }
-            let shard = Handle::current().block_on(self.folder.get_segment(&self.shards.next()?.segment));
-            self.rest = shard.map_err(|error| self.failure.replace(Some(error))).ok()?;
+            self.load_shard()?;
         }
-    }
-}
-
-/// How one key differs between two sets of entries.
-pub enum Difference {
-    Inserted(Entry),
-    Updated { old: Entry, new: Entry },
-    Deleted(Entry),
-}
-
-impl Difference {
-    pub fn record(&self, changes: &mut Changes) {
-        match self {
-            Self::Inserted(new) => changes.inserted.insert(new.id()),
-            Self::Updated { old, new } => changes.replaced.insert(old.id()) & changes.updated.insert(new.id()),
-            Self::Deleted(old) => changes.deleted.insert(old.id()),
-        };
     }
 }
 
 /// Compares two sequences in key order. Equal keys pair off one by one, which is what counts the
 /// duplicate rows of a keyless table.
-pub fn compare(old: impl Iterator<Item = Entry>, new: impl Iterator<Item = Entry>) -> impl Iterator<Item = Difference> {
-    old.merge_join_by(new, |old, new| old.key().cmp(&new.key())).filter_map(|pair| match pair {
-        EitherOrBoth::Both(old, new) => (old.row != new.row).then_some(Difference::Updated { old, new }),
-        EitherOrBoth::Left(old) => Some(Difference::Deleted(old)),
-        EitherOrBoth::Right(new) => Some(Difference::Inserted(new)),
-    })
+pub fn pairs(
+    old: impl Iterator<Item = Entry>,
+    new: impl Iterator<Item = Entry>,
+) -> impl Iterator<Item = EitherOrBoth<Entry>> {
+    old.merge_join_by(new, |old, new| old.key().cmp(&new.key()))
+}
+
+/// Adds what a pair says to `changes`, and says whether it has a new version of a row.
+#[inline]
+pub fn record(pair: &EitherOrBoth<Entry>, changes: &mut Changes) -> bool {
+    match pair {
+        EitherOrBoth::Both(old, new) if old.row == new.row => return false,
+        EitherOrBoth::Both(old, new) => changes.replaced.insert(old.id()) & changes.updated.insert(new.id()),
+        EitherOrBoth::Left(old) => changes.deleted.insert(old.id()),
+        EitherOrBoth::Right(new) => changes.inserted.insert(new.id()),
+    };
+    pair.has_right()
 }

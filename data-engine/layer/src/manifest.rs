@@ -3,6 +3,7 @@ use dice_core::{Changes, DataFile, RowIds, Schema, Segment, SourceTable};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use crate::Bookmark;
 use crate::index::Index;
 use crate::store::FORMAT;
 
@@ -31,6 +32,8 @@ pub struct Manifest {
     /// What the source needs to carry on from this commit. Opaque to the layer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) source_state: Option<Segment>,
+    #[serde(default)]
+    pub bookmark: Bookmark,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,7 +41,7 @@ pub struct Manifest {
 pub enum Operation {
     /// Starts a generation: these rows take the place of all before.
     Load,
-    /// Inserts, updates and deletes rows.
+    /// Inserts, updates and deletes rows, and may add or widen columns.
     Change,
     /// Leaves the rows as they are, and delivers nothing.
     State,
@@ -71,6 +74,9 @@ pub struct Definition {
     /// The source's columns that were left out.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub excluded: Vec<String>,
+    /// The columns that the source no longer has, which are NULL.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub dropped: Vec<String>,
 }
 
 /// Small contents stay in the manifest, which saves a small table a file.
@@ -88,6 +94,9 @@ pub(crate) const MAX_INLINE_BYTES: usize = 4096;
 pub(crate) struct Contents {
     pub live: RowIds,
     pub files: Vec<DataFile>,
+    /// The generation's schemas before the current one.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub schemas: Vec<Schema>,
     pub index: Index,
     /// What the commit that wrote this segment did.
     pub changes: Changes,

@@ -1,14 +1,12 @@
 use std::sync::Arc;
 
-use dice_core::{Changes, Net, Result, Version, blocking};
-use futures::{Stream, StreamExt, TryStreamExt, stream};
+use dice_core::{Net, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::index::{Difference, compare};
 use crate::manifest::StoredContents;
 use crate::store::{Folder, json};
-use crate::{Manifest, Operation, TableVersion};
+use crate::{Manifest, TableVersion};
 
 /// Names a recent commit, from which the search for the last one starts. It may lag or be lost.
 const HINT: &str = "head";
@@ -48,6 +46,11 @@ impl Table {
         self.folder.get_versioned(&log_entry(commit)).await
     }
 
+    /// A commit that is known to have been made.
+    pub async fn require(&self, commit: u64) -> Result<Manifest> {
+        self.manifest(commit).await?.ok_or_else(|| self.folder.damaged(&log_entry(commit), "is missing"))
+    }
+
     /// Appends a commit, unless another has taken its number.
     pub(crate) async fn publish(&self, manifest: &Manifest) -> Result<bool> {
         let published = self.folder.create(&log_entry(manifest.commit), manifest).await?;
@@ -72,37 +75,8 @@ impl Table {
     /// One change for each key that differs between two commits of one generation.
     pub async fn net(&self, from: &Manifest, to: &Manifest) -> Result<Net> {
         assert!(from.generation == to.generation && from.commit <= to.commit, "changes stay within a generation");
-        let (before, after) = (self.version(from).await?, self.version(to).await?);
-        let (removed, added) = (before.live().without(after.live()), after.live().without(before.live()));
-        let last = &after.contents.changes;
-        let changes = if removed == last.deleted.or(&last.replaced) && added == last.inserted.or(&last.updated) {
-            last.clone()
-        } else {
-            let (before, after) = (before.clone(), after.clone());
-            blocking(move || {
-                let (mut old, mut new) = (before.entries(&removed), after.entries(&added));
-                let mut changes = Changes::default();
-                compare(&mut old, &mut new).for_each(|difference: Difference| difference.record(&mut changes));
-                old.finish().and(new.finish()).map(|()| changes)
-            })
-            .await?
-        };
-        Ok(Net { from: before, to: after, changes })
-    }
-
-    /// Every change after `from` up to `to`, commit by commit, within one generation.
-    pub fn changes(&self, from: u64, to: u64) -> impl Stream<Item = Result<(Manifest, Net)>> + '_ {
-        let require = async |commit| {
-            self.manifest(commit).await?.ok_or_else(|| self.folder.damaged(&log_entry(commit), "is missing"))
-        };
-        stream::iter(from + 1..=to).map(Ok).try_filter_map(move |commit| async move {
-            let manifest = require(commit).await?;
-            if manifest.operation == Operation::State {
-                return Ok(None);
-            }
-            let net = self.net(&require(commit - 1).await?, &manifest).await?;
-            Ok(Some((manifest, net)))
-        })
+        let after = self.version(to).await?;
+        self.version(from).await?.seen_as(after.schema()).net_to(&after).await
     }
 
     /// What a held run would have done. It is a note beside the log, and no part of any commit.

@@ -108,7 +108,7 @@ impl Fixture {
     /// Prepares the commit that makes the table hold `rows`.
     async fn draft(&mut self, claim: &Claim, rows: Model) -> (Draft, Outcome) {
         let draft = match self.table.head().await.unwrap() {
-            Some(head) => Draft::change(&self.table, claim, self.table.version(&head).await.unwrap()),
+            Some(head) => Draft::change(&self.table, claim, self.table.version(&head).await.unwrap(), head.definition),
             None => {
                 let (name, schema) = ("t".to_owned(), schema(&["int32", "int32"]));
                 let origin = SourceTable {
@@ -122,7 +122,15 @@ impl Fixture {
                     &self.table,
                     claim,
                     None,
-                    Definition { name, source: "s".into(), origin, settings: "s".into(), schema, excluded: Vec::new() },
+                    Definition {
+                        name,
+                        source: "s".into(),
+                        origin,
+                        settings: "s".into(),
+                        schema,
+                        excluded: Vec::new(),
+                        dropped: Default::default(),
+                    },
                 )
             }
         };
@@ -147,7 +155,7 @@ impl Fixture {
         let writer = draft.clone();
         let index = blocking(move || Run::write(&writer, entries.into_iter())).await.unwrap();
         self.rows = rows;
-        (draft, Outcome { changes, index, source_state: None })
+        (draft, Outcome { changes, index, source_state: None, bookmark: Default::default() })
     }
 
     async fn commit(&mut self, claim: &Claim, rows: Model) -> Manifest {
@@ -199,7 +207,8 @@ async fn versions_and_net_changes_agree_with_a_model() {
         }
 
         let mut replayed = history[0].1.clone();
-        for (manifest, net) in fixture.table.changes(1, 40).try_collect::<Vec<_>>().await.unwrap() {
+        for pair in history.windows(2) {
+            let (manifest, net) = (&pair[1].0, fixture.table.net(&pair[0].0, &pair[1].0).await.unwrap());
             read(&*net.from, &net.changes.deleted).await.keys().for_each(|key| assert!(replayed.remove(key).is_some()));
             replayed.extend(read(&*net.to, &net.changes.inserted.or(&net.changes.updated)).await);
             assert_eq!(replayed, history[manifest.commit as usize - 1].1);

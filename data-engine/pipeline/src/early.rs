@@ -4,7 +4,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use dice_core::{Delivery, Error, ErrorKind, Found, Receipt, RecordBatch, Result, Schema};
+use dice_core::{Delivery, Error, ErrorKind, Found, Receipt, RecordBatch, Result, Schema, WriteMode};
 use dice_layer::Manifest;
 use futures::{FutureExt, StreamExt, stream};
 use tokio::sync::{OwnedSemaphorePermit, mpsc, watch};
@@ -60,7 +60,10 @@ impl EarlyLoads {
         for (i, target) in run.pipeline.targets.iter().enumerate().filter(|_| early._turn.is_some()) {
             let place = &table.places[i];
             let Ok(shape) = run.pipeline.target_table(table, i, schema) else { continue };
-            if target.early_loader().is_none() || !matches!(target.inspect(&place.table).await, Ok(Found::Missing)) {
+            if target.early_loader().is_none()
+                || run.pipeline.job.targets[i].common().write != WriteMode::Mirror
+                || !matches!(target.inspect(&place.table).await, Ok(Found::Missing))
+            {
                 continue;
             }
             let (sender, mut receiver) = mpsc::channel(4);
@@ -75,7 +78,7 @@ impl EarlyLoads {
                 (run.claim.writer(), shape.clone(), run.pipeline.options.scratch.clone());
             let permit = async move {
                 let head = committed.wait_for(Option::is_some).await.map_err(|_| abandoned())?.clone();
-                run.permit(&head.expect("waited for"), &for_marker).await
+                run.claim.check().await.map(|()| run.marker(&head.expect("waited for"), &for_marker))
             };
             let delivery = Delivery { table: shape, found: Found::Missing, writer, scratch, permit: permit.boxed() };
             let load = async move { target.early_loader().expect("checked").create(delivery, rows.boxed()).await };

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use dice_core::{Column, Error, ErrorKind, ReadRequest, Result, Schema, Snapshot, fingerprint};
+use dice_core::{Error, ErrorKind, ReadRequest, Result, Schema, Snapshot, fingerprint};
+use dice_job_spec::OnSchemaChange;
 use dice_layer::{Definition, Manifest};
 
-use crate::Pipeline;
+use crate::evolve::{evolve, same_key, with_ids};
 use crate::survey::TableJob;
+use crate::{Pipeline, method};
 
 /// An open table, and what is to be done with its rows.
 pub struct Intent {
@@ -14,6 +16,8 @@ pub struct Intent {
     pub definition: Definition,
     /// Why all rows are loaded afresh. Without a reason they are compared.
     pub load: Option<String>,
+    /// How its columns change.
+    pub evolution: Option<String>,
 }
 
 impl Pipeline {
@@ -43,19 +47,45 @@ impl Pipeline {
             required: if known.is_none() { table.required.clone() } else { Vec::new() },
             known,
             as_text: as_text.clone(),
+            tracking: method::wish(&table.settings, head.filter(|_| load.is_none())),
             scratch: self.options.scratch.clone(),
             ..ReadRequest::new(table.origin.clone(), table.settings.clone())
         };
         let snapshot = self.source.open(&request).await?;
-        let schema = with_ids(snapshot.schema(), last.map(|last| &last.schema));
-        let excluded = snapshot.excluded().to_vec();
+        let (mut schema, excluded) =
+            (with_ids(snapshot.schema(), last.map(|last| &last.schema)), snapshot.excluded().to_vec());
+        let (policy, mut dropped, mut evolution) =
+            (table.settings.on_schema_change.unwrap_or_default(), Vec::new(), None);
         if let Some(last) = last.filter(|_| load.is_none()) {
-            refuse_renamed_exclusion(last, &schema, &excluded)?;
-            load = schema_change(&last.schema, &schema)?;
+            let evolved = evolve(&last.schema, &last.dropped, &schema, policy)?;
+            refuse_renamed_exclusion(last, &evolved.schema, &excluded)?;
+            evolution = Some(evolved.changes.join(", ")).filter(|changes| !changes.is_empty());
+            // A key that has become text hashes differently.
+            if !same_key(&last.schema, &evolved.schema) {
+                load = evolution.take();
+            }
+            dropped = evolved
+                .schema
+                .columns
+                .iter()
+                .map(|column| column.name.clone())
+                .filter(|name| schema.column(name).is_none())
+                .collect();
+            schema = evolved.schema;
+        } else if let Some(last) = last.filter(|_| policy == OnSchemaChange::IgnoreNewColumns && !self.options.full) {
+            let is_known = |i: &usize| schema.key.contains(i) || last.schema.column(&schema.columns[*i].name).is_some();
+            schema = schema.project(&schema.positions().into_iter().filter(is_known).collect::<Vec<_>>());
         }
-        let definition =
-            Definition { name: table.name.clone(), source, origin: table.origin.clone(), settings, schema, excluded };
-        Ok(Intent { snapshot, definition, load })
+        let definition = Definition {
+            name: table.name.clone(),
+            source,
+            origin: table.origin.clone(),
+            settings,
+            schema,
+            excluded,
+            dropped,
+        };
+        Ok(Intent { snapshot, definition, load, evolution })
     }
 }
 
@@ -78,23 +108,6 @@ fn settings_fingerprint(table: &TableJob) -> String {
     ))
 }
 
-/// A column keeps the id that it had under its name, and a new one gets an id above all others.
-fn with_ids(schema: &Schema, last: Option<&Schema>) -> Schema {
-    let mut next = last.iter().flat_map(|last| &last.columns).map(|column| column.id).max().unwrap_or(0);
-    let mut schema = schema.clone();
-    for column in &mut schema.columns {
-        column.id = last.and_then(|last| last.column(&column.name)).map_or_else(|| next + 1, |known| known.id);
-        next = next.max(column.id);
-    }
-    schema
-}
-
-/// Whether rows of both schemas hash to the same key.
-pub fn same_key(a: &Schema, b: &Schema) -> bool {
-    let ids = |schema: &Schema| schema.key.iter().map(|&i| schema.columns[i].id).collect::<BTreeSet<_>>();
-    ids(a) == ids(b)
-}
-
 /// An excluded column that is renamed looks like a new one, and would be let through.
 fn refuse_renamed_exclusion(last: &Definition, schema: &Schema, excluded: &[String]) -> Result<()> {
     let gone = last.excluded.iter().find(|name| !excluded.contains(name));
@@ -102,37 +115,4 @@ fn refuse_renamed_exclusion(last: &Definition, schema: &Schema, excluded: &[Stri
     let Some((gone, added)) = gone.zip(added) else { return Ok(()) };
     let message = format!("the excluded column {gone} is gone, and may have been renamed to {}", added.name);
     Err(Error::new(ErrorKind::Schema, message).remedy("bring \"exclude_columns\" up to date, or run with --full"))
-}
-
-/// Says what changed, if that loses nothing, and refuses it otherwise.
-fn schema_change(old: &Schema, new: &Schema) -> Result<Option<String>> {
-    let spelled = |column: &Column| column.native.as_ref().map_or(column.logical.to_string(), |n| n.name.clone());
-    let (mut safe, mut lossy) = (Vec::new(), Vec::new());
-    for column in &new.columns {
-        let name = &column.name;
-        match old.column(name) {
-            None => safe.push(format!("column {name} was added")),
-            Some(was) if was == column => {}
-            Some(was) if spelled(was) == spelled(column) && was.logical.fits_in(&column.logical) => {
-                safe.push(format!("column {name} has values that need the type {}", column.logical));
-            }
-            Some(was) => {
-                let list = if was.logical.fits_in(&column.logical) { &mut safe } else { &mut lossy };
-                list.push(format!("column {name} went from {} to {}", spelled(was), spelled(column)));
-            }
-        }
-    }
-    let dropped = old.columns.iter().filter(|column| new.column(&column.name).is_none());
-    lossy.extend(dropped.map(|column| format!("column {} was dropped", column.name)));
-    if !same_key(old, new) {
-        lossy.push(format!("the key went from ({}) to ({})", old.key_names().join(", "), new.key_names().join(", ")));
-    }
-    if !lossy.is_empty() {
-        let error = Error::new(ErrorKind::Schema, format!("the table changed at the source: {}", lossy.join(", ")));
-        return Err(error.remedy("run with --full to reload it in its new shape"));
-    }
-    if safe.is_empty() && old.columns != new.columns {
-        safe.push("its columns changed order".to_owned());
-    }
-    Ok((!safe.is_empty()).then(|| safe.join(", ")))
 }

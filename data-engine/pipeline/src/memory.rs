@@ -20,6 +20,8 @@ pub struct Memory {
     pub lanes: usize,
     /// Each lane may hold a row several times over.
     pub max_row_bytes: usize,
+    /// For one table's note of which bucket each new row is in.
+    pub max_tracking_bytes: usize,
     free_lanes: Arc<Semaphore>,
     delivery_bytes: usize,
     deliveries: Arc<Semaphore>,
@@ -35,6 +37,7 @@ impl Memory {
         Self {
             lanes,
             max_row_bytes: (budget / 16).min(1_000_000_000),
+            max_tracking_bytes: budget / 8,
             free_lanes: Arc::new(Semaphore::new(lanes)),
             delivery_bytes: quarter.min(DELIVERY_BYTES),
             deliveries: units(quarter),

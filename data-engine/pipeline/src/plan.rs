@@ -1,12 +1,14 @@
 //! What a run would do, found without reading rows or writing anything.
 
-use dice_core::{Column, Error, Result, Work};
+use dice_core::{Column, Error, Result, Work, WriteMode};
 use dice_layer::JobLayer;
 use futures::{StreamExt, stream};
 use serde::Serialize;
 
-use crate::deliver::{Position, net_since};
+use crate::choose::Position;
+use crate::derive::{log_for, schema_for};
 use crate::intent::Intent;
+use crate::method::Method;
 use crate::run::TABLES_AT_ONCE;
 use crate::survey::TableJob;
 use crate::{Pipeline, Status, TargetAction};
@@ -28,6 +30,9 @@ pub struct TablePlan {
     /// Why all rows would be loaded afresh. Otherwise they are compared with the last commit.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub load: Option<String>,
+    /// How its columns would change.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub evolution: Option<String>,
     /// How the source would be read and why, where it has a choice.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub read: Option<String>,
@@ -76,27 +81,36 @@ impl Pipeline {
     async fn plan_table(&self, table: &TableJob, layer: &JobLayer) -> Result<TablePlan> {
         let log = layer.table(&table.name);
         let head = log.head().await?;
-        let Intent { snapshot, definition, load } = self.open(table, head.as_ref(), &Default::default()).await?;
+        let intent = self.open(table, head.as_ref(), &Default::default()).await?;
+        let read = Method::choose(&table.settings, &self.options, &intent, head.as_ref())?.describe(&*intent.snapshot);
+        let Intent { snapshot, definition, load, evolution } = intent;
         snapshot.finish().await?;
         let (head, source) = (head.as_ref(), &definition.source);
-        let at = Position { layer: layer.id().await?, log: &log, head, source, is_current: true };
+        let layer_id = layer.id().await?;
 
         let mut targets = Vec::new();
         for (i, name) in self.job.target_names().into_iter().enumerate() {
             let choice = async {
-                let shape = self.target_table(table, i, &definition.schema)?;
+                let mode = self.job.targets[i].common().write;
+                let (log, is_mirror) = (log_for(layer, mode, &definition), mode == WriteMode::Mirror);
+                let (last, load) = (log.head().await?, load.as_ref().filter(|_| is_mirror));
+                let (head, known) = (last.as_ref(), last.as_ref().map(|last| &last.definition.schema));
+                let at = Position { layer: layer_id, log: &log, head, source, is_current: true };
+                let schema =
+                    if is_mirror { definition.schema.clone() } else { schema_for(mode, &definition.schema, known)? };
+                let shape = self.target_table(table, i, &schema)?;
                 let found = self.targets[i].inspect(&shape.name).await?;
-                let action = match (self.choose(table, i, &shape, &found, at).await?, &load) {
+                let action = match (self.choose(table, i, &shape, &found, at).await?, load) {
                     (TargetAction::None | TargetAction::Merge { .. }, Some(why)) => {
                         TargetAction::Reload { reason: why.clone() }
                     }
                     (action, _) => action,
                 };
                 // The rows of a fresh load are not known before they are read.
-                let due = match (&action, head.filter(|_| load.is_none())) {
+                let due = match (&action, head.filter(|_| load.is_none() && known == Some(&schema))) {
                     (TargetAction::None, _) | (_, None) => None,
                     (TargetAction::Merge { since }, Some(head)) => {
-                        Some(Work::Merge(net_since(&log, *since, head).await?))
+                        Some(Work::Merge(log.net(&log.require(*since).await?, head).await?))
                     }
                     (_, Some(head)) => Some(Work::Replace(log.version(head).await?)),
                 };
@@ -111,7 +125,8 @@ impl Pipeline {
             name: table.name.clone(),
             commit: head.map(|head| head.last_change),
             load,
-            read: snapshot.method(),
+            evolution,
+            read,
             estimated_rows: snapshot.estimated_rows(),
             splits: snapshot.splits().len(),
             key: definition.schema.key_names().into_iter().map(str::to_owned).collect(),

@@ -48,10 +48,14 @@ pub struct TableReport {
     pub bytes_read: u64,
     #[serde(flatten)]
     pub counts: Counts,
+    /// The rows in quarantine: from the source, and for the target that has the most.
     pub rejected: u64,
     /// Why all rows were loaded afresh, if they were.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub load: Option<String>,
+    /// How its columns changed, if they did.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub evolution: Option<String>,
     /// How the source was read and why, where it has a choice; or why it was not.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub read: Option<String>,
@@ -77,6 +81,8 @@ pub struct TargetReport {
     pub volume: Volume,
     /// The values that `out_of_range` changed.
     pub out_of_range: u64,
+    /// The rows that it refused, which are in quarantine.
+    pub rejected: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub billing: Option<Billing>,
     pub seconds: f64,

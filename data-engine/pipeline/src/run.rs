@@ -1,21 +1,21 @@
 //! One run of a job, table by table.
 
-use std::collections::BTreeSet;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use dice_core::{Billing, Error, ErrorKind, Result, Version};
-use dice_layer::{Claim, Counts, Draft, JobLayer, Manifest, Table};
+use dice_core::{Error, ErrorKind, Result, Version, WriteMode};
+use dice_layer::{Claim, JobLayer, Manifest, Table};
 use futures::future::join_all;
 use futures::{StreamExt, TryStreamExt, stream};
+use itertools::Itertools;
 use tokio::sync::Semaphore;
 
-use crate::detect::Detector;
+use crate::deliver::delivered;
 use crate::early::EarlyLoads;
-use crate::guard::Loss;
-use crate::intent::{Intent, same_key};
 use crate::memory::Memory;
 use crate::survey::TableJob;
+use crate::sync::Synced;
 use crate::{Event, Pipeline, RunReport, Status, TableReport, TargetAction, TargetReport, Volume};
 
 /// More than the connections, so that some tables read while others commit and deliver.
@@ -30,18 +30,6 @@ pub struct Run {
     pub claim: Claim,
     pub memory: Memory,
     pub early_turn: Arc<Semaphore>,
-}
-
-/// A table whose last commit is what the source holds.
-struct Synced {
-    head: Manifest,
-    rows_read: u64,
-    bytes_read: u64,
-    counts: Counts,
-    load: Option<String>,
-    read: Option<String>,
-    billing: Option<Billing>,
-    early: EarlyLoads,
 }
 
 impl Pipeline {
@@ -93,60 +81,65 @@ impl Run {
     async fn table(self: Arc<Self>, table: TableJob) -> TableReport {
         let (started, options) = (Instant::now(), &self.pipeline.options);
         let log = self.layer.table(&table.name);
-        let mut report = TableReport { name: table.name.clone(), ..Default::default() };
-        let (head, mut early) = match self.sync(&table, &log).await {
-            Ok(Synced { head, rows_read, bytes_read, counts, load, read, billing, early }) => {
-                (report.read, report.billing) = (read, billing);
-                (report.rows_read, report.bytes_read, report.counts, report.load) =
-                    (rows_read, bytes_read, counts, load);
-                (Some(head), early)
-            }
+        let (mut report, head, early) = match self.sync(&table, &log).await {
+            Ok(Synced { head, report, early }) => (report, Some(head), early),
             Err(error) => {
                 // Commits of earlier runs may still be due to a target, unless they hold what the job no longer asks for.
                 let stopped = matches!(error.kind, ErrorKind::Cancelled | ErrorKind::Superseded);
-                let is_due = |head: &Manifest| !stopped && table.still_wants(&head.definition);
-                report.error = Some(error);
-                (log.head().await.ok().flatten().filter(is_due), EarlyLoads::default())
+                let head =
+                    log.head().await.ok().flatten().filter(|head| !stopped && table.still_wants(&head.definition));
+                (TableReport { error: Some(error), ..Default::default() }, head, EarlyLoads::default())
             }
         };
-
-        if let Some(head) = &head {
-            (options.observer)(&table.name, Event::Delivering);
+        if let Some(head) = head {
             report.commit = Some(head.last_change);
-            let (run, table, log, is_current) = (&self, &table, &log, report.error.is_none());
-            let deliveries = self.pipeline.job.target_names().into_iter().enumerate().map(|(i, name)| {
-                let (early, started) = (early.take(i), Instant::now());
-                async move {
-                    let delivered = options.unless_cancelled(async {
-                        match early.await {
-                            Some(receipt) => {
-                                let version = log.version(head).await?;
-                                Ok((TargetAction::Create, Volume::of(&*version, version.live()), receipt))
-                            }
-                            None => run.deliver(table, i, head, is_current).await,
-                        }
-                    });
-                    let mut report = TargetReport { name, table: table.places[i].table.clone(), ..Default::default() };
-                    match delivered.await {
-                        Ok((action, volume, receipt)) => {
-                            (report.action, report.volume) = (Some(action), volume);
-                            (report.out_of_range, report.billing) = (receipt.out_of_range, receipt.billing);
-                        }
-                        Err(error) => report.error = Some(run.explain(error).await),
-                    }
-                    TargetReport {
-                        status: Status::of(&report.error),
-                        seconds: started.elapsed().as_secs_f64(),
-                        ..report
-                    }
-                }
-            });
-            report.targets = join_all(deliveries).await;
+            report.targets = self.deliver_all(&table, (log, head), early, report.error.is_none()).await;
         }
+        report.name.clone_from(&table.name);
+        report.rejected += report.targets.iter().map(|target| target.rejected).max().unwrap_or(0);
         report.status = report.targets.iter().map(|target| target.status).fold(Status::of(&report.error), Status::max);
         report.seconds = started.elapsed().as_secs_f64();
         (options.observer)(&table.name, Event::Done(&report));
         report
+    }
+
+    async fn deliver_all(
+        self: &Arc<Self>,
+        table: &TableJob,
+        own: (Table, Manifest),
+        mut early: EarlyLoads,
+        is_current: bool,
+    ) -> Vec<TargetReport> {
+        let (job, options, mut logs) = (&self.pipeline.job, &self.pipeline.options, HashMap::new());
+        for mode in job.targets.iter().map(|target| target.common().write).unique().collect_vec() {
+            let log = match mode {
+                WriteMode::Mirror => Ok(own.clone()),
+                _ => self.derive(mode, &own.0, &own.1).await,
+            };
+            logs.insert(mode, log);
+        }
+        (options.observer)(&table.name, Event::Delivering);
+        let deliveries = job.target_names().into_iter().enumerate().map(|(i, name)| {
+            let (early, started, log) = (early.take(i), Instant::now(), &logs[&job.targets[i].common().write]);
+            async move {
+                let delivering = options.unless_cancelled(async {
+                    let log = log.as_ref().map_err(Error::clone)?;
+                    let Some(receipt) = early.await else { return self.deliver(table, i, log, is_current).await };
+                    let version = log.0.version(&log.1).await?;
+                    Ok(TargetReport {
+                        action: Some(TargetAction::Create),
+                        ..delivered(Volume::of(&*version, version.live()), receipt)
+                    })
+                });
+                let report = match delivering.await {
+                    Ok(report) => report,
+                    Err(error) => TargetReport { error: Some(self.explain(error).await), ..Default::default() },
+                };
+                let (status, seconds) = (Status::of(&report.error), started.elapsed().as_secs_f64());
+                TargetReport { name, table: table.places[i].table.clone(), status, seconds, ..report }
+            }
+        });
+        join_all(deliveries.collect_vec()).await
     }
 
     /// A newer run ends this one's sessions, which here looks like a broken connection.
@@ -155,86 +148,5 @@ impl Run {
             Err(newer) if newer.kind == ErrorKind::Superseded && error.kind != ErrorKind::Cancelled => newer,
             _ => error,
         }
-    }
-
-    /// Reads the table and commits its changes, starting over where that can help.
-    async fn sync(self: &Arc<Self>, table: &TableJob, log: &Table) -> Result<Synced> {
-        let (mut as_text, mut attempt) = (BTreeSet::new(), 1);
-        loop {
-            let mut draft = None;
-            let result = self.pipeline.options.unless_cancelled(self.attempt(table, log, &as_text, &mut draft)).await;
-            if let Some(draft) = draft {
-                draft.discard().await;
-            }
-            match result {
-                Err(Error { needs_text: Some(column), .. }) if as_text.insert(column.clone()) => {}
-                Err(error) if error.kind == ErrorKind::Conflict && attempt < ATTEMPTS => attempt += 1,
-                done => return done,
-            }
-        }
-    }
-
-    async fn attempt(
-        self: &Arc<Self>,
-        table: &TableJob,
-        log: &Table,
-        as_text: &BTreeSet<String>,
-        started: &mut Option<Draft>,
-    ) -> Result<Synced> {
-        let options = &self.pipeline.options;
-        let head = log.head().await?;
-        // The check comes after the head is read, so a commit of a newer run is never built upon.
-        self.claim.check().await?;
-        let Intent { mut snapshot, definition, load } = self.pipeline.open(table, head.as_ref(), as_text).await?;
-        let (mut base, mut last_stamp) = (None, None);
-        if let Some(head) = head.as_ref().filter(|_| load.is_none()) {
-            last_stamp = base.insert(log.version(head).await?).source_state().await?;
-        }
-        let stamp = snapshot.stamp().unwrap_or_default();
-        let is_same_stamp = last_stamp.unwrap_or_default() == stamp;
-        if let Some(head) = head.clone().filter(|_| is_same_stamp && !stamp.is_empty()) {
-            let read = Some("not at all, because the source says that the table is unmodified".to_owned());
-            let (counts, early) = Default::default();
-            return Ok(Synced { head, rows_read: 0, bytes_read: 0, counts, load, read, billing: None, early });
-        }
-        let estimated_rows = snapshot.estimated_rows();
-        (options.observer)(&table.name, Event::Reading { estimated_rows });
-        snapshot.start().await?;
-        let (read, billing) = (snapshot.method(), snapshot.billing());
-
-        let (draft, earlier, (early, feed)) = match base {
-            Some(base) => (Draft::change(log, &self.claim, base.clone()), Some(base), Default::default()),
-            None => {
-                let comparable = |head: &&Manifest| {
-                    let (was, now) = (&head.definition, &definition);
-                    was.source == now.source && !now.schema.key.is_empty() && same_key(&was.schema, &now.schema)
-                };
-                let earlier = match head.as_ref().filter(comparable) {
-                    Some(head) => log.version(head).await.ok(),
-                    None => None,
-                };
-                let early = EarlyLoads::start(self, table, &definition.schema, estimated_rows).await;
-                (Draft::load(log, &self.claim, head.clone(), definition), earlier, early)
-            }
-        };
-        let draft = &*started.insert(draft);
-
-        let detector = Detector::new(self, &table.name, draft, snapshot, feed).await?;
-        let mut detected = detector.detect(earlier).await?;
-        detected.outcome.source_state = (!is_same_stamp).then(|| stamp.into());
-        let bytes_read = detector.bytes_read();
-        let (rows_read, counts) = (detected.rows_read, Counts::from(&detected.outcome.changes));
-        if let Some(head) = head {
-            let limit = table.settings.max_deletes.unwrap_or_default();
-            Loss::new(&head, rows_read, detected.gone).check(&table.name, log, limit, options).await?;
-            if load.is_none() && detected.outcome.changes.is_empty() && is_same_stamp {
-                return Ok(Synced { head, rows_read, bytes_read, counts, load, read, billing, early });
-            }
-        }
-        detector.store(&detected.outcome.changes).await?;
-        drop(detector);
-        let head = draft.commit(detected.outcome, rows_read).await?.manifest.clone();
-        early.committed(&head);
-        Ok(Synced { head, rows_read, bytes_read, counts, load, read, billing, early })
     }
 }

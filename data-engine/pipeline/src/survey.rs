@@ -1,11 +1,11 @@
 //! Works out which tables a run has, and where each goes, before anything is read or written.
 
 use dice_core::{Catalog, Error, ErrorKind, Found, Result, SourceTable, fingerprint};
-use dice_job_spec::{TableSettings, glob_matches, is_glob, nearest};
+use dice_job_spec::{OnBadRow, TableSettings, glob_matches, is_glob, nearest};
 use dice_layer::JobLayer;
 use futures::future::{join, join_all};
 
-use crate::{Pipeline, naming};
+use crate::{Pipeline, method, naming};
 
 pub struct Survey {
     pub tables: Vec<TableJob>,
@@ -27,6 +27,12 @@ pub struct TableJob {
     pub source: Result<String>,
     /// One for each target.
     pub places: Vec<Place>,
+}
+
+impl TableJob {
+    pub fn quarantines(&self) -> bool {
+        self.settings.on_bad_row == Some(OnBadRow::Quarantine)
+    }
 }
 
 /// Where a table goes in one target.
@@ -94,6 +100,12 @@ impl Pipeline {
         }
         self.refuse_clashes(&mut tables);
         self.keep_requested(&mut tables, catalog.is_ok())?;
+        if self.options.backfill.is_some()
+            && catalog.is_ok()
+            && !tables.iter().any(|table| method::is_cursor(&table.settings))
+        {
+            return Err(Error::config("--backfill is for tables with \"changes\": \"cursor\", and this run has none"));
+        }
         Ok(Survey { tables, source_error: catalog.err(), warnings, changes_team })
     }
 

@@ -78,6 +78,12 @@ impl Api {
         }
     }
 
+    async fn stored_trial(&self, caller: &Caller, name: &str) -> Result<Work> {
+        let job = self.job(caller, name).await?;
+        let revision = self.revision(&job.uid, job.demands.revision).await?;
+        self.trial(caller, policy::parse_job(&revision.config)?, revision.folder, revision.confined).await
+    }
+
     /// The same for a source alone. Its job has no targets.
     async fn source_trial(&self, caller: &Caller, source: Option<&Source>) -> Result<Work> {
         let source = required(source, "source")?;
@@ -107,11 +113,8 @@ impl BuildHelper for Api {
         // The data engine's token is just the name of the last table.
         let question =
             DiscoverTablesRequest { source: None, page_size: page.size as i32, page_token: page.after.clone() };
-        let mut response: DiscoverTablesResponse = self.answer(work, Question::Discover(question)).await?;
-        if !response.next_page_token.is_empty() {
-            response.next_page_token = page.token(&response.next_page_token);
-        }
-        Ok(Response::new(response))
+        let response: DiscoverTablesResponse = self.answer(work, Question::Discover(question)).await?;
+        Ok(Response::new(DiscoverTablesResponse { next_page_token: page.wrap(&response.next_page_token), ..response }))
     }
 
     async fn preview_rows(&self, request: Request<PreviewRowsRequest>) -> Reply<PreviewRowsResponse> {
@@ -131,6 +134,17 @@ impl BuildHelper for Api {
         Ok(Response::new(response))
     }
 
+    async fn list_rejects(&self, request: Request<ListRejectsRequest>) -> Reply<ListRejectsResponse> {
+        let (caller, request) = Caller::of(request, Role::Editor)?;
+        let page = Page::new(request.page_size, &request.page_token, &(&request.parent, &request.tables))?;
+        let options = Some(RunOptions { tables: request.tables, ..Default::default() });
+        let work = Work { options, ..self.stored_trial(&caller, &request.parent).await? };
+        let question =
+            ListRejectsRequest { page_size: page.size as i32, page_token: page.after.clone(), ..Default::default() };
+        let response: ListRejectsResponse = self.answer(work, Question::Rejects(question)).await?;
+        Ok(Response::new(ListRejectsResponse { next_page_token: page.wrap(&response.next_page_token), ..response }))
+    }
+
     async fn plan_job(&self, request: Request<PlanJobRequest>) -> Reply<Plan> {
         let (caller, request) = Caller::of(request, Role::Editor)?;
         let given = required(request.job, "job")?;
@@ -139,9 +153,7 @@ impl BuildHelper for Api {
             let folder = policy::accept_folder(&caller, &job.reach(), given.folder.as_ref())?;
             self.trial(&caller, job, folder, !caller.is_unconfined()).await?
         } else {
-            let job = self.job(&caller, &given.name).await?;
-            let revision = self.revision(&job.uid, job.demands.revision).await?;
-            self.trial(&caller, policy::parse_job(&revision.config)?, revision.folder, revision.confined).await?
+            self.stored_trial(&caller, &given.name).await?
         };
         self.answer(Work { options: request.options, ..work }, Question::Plan(Default::default()))
             .await

@@ -72,6 +72,11 @@ impl Page {
         BASE64_URL_SAFE_NO_PAD.encode(format!("{}{position}", self.request))
     }
 
+    /// The same for a position that is empty at the end of the list.
+    pub fn wrap(&self, position: &str) -> String {
+        if position.is_empty() { String::new() } else { self.token(position) }
+    }
+
     /// The page's records that `keep` admits, and the next page's token.
     pub async fn read<R: Record>(&self, db: &Db, range: Range, keep: impl Fn(&R) -> bool) -> Result<(Vec<R>, String)> {
         self.read_within(db, range, (None, None), keep).await

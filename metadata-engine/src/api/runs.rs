@@ -82,12 +82,14 @@ impl Api {
             lifecycle::enqueue(&mut job, &run);
             batch.create(&run);
             batch.update(&job);
-            let RunOptions { tables, full, allow_deletes } = &run.options;
-            let flags =
-                [(*full, "--full"), (*allow_deletes, "--allow-deletes")].into_iter().filter(|(is_set, _)| *is_set);
+            let RunOptions { tables, full, allow_deletes, backfill, retry_rejects } = &run.options;
+            let flags = [(*full, "--full"), (*allow_deletes, "--allow-deletes"), (*retry_rejects, "--retry-rejects")]
+                .into_iter()
+                .filter(|(is_set, _)| *is_set);
             let detail = flags
                 .map(|(_, flag)| flag.to_owned())
                 .chain(tables.iter().map(|table| format!("--table {table}")))
+                .chain(backfill.iter().map(|range| format!("--backfill {range}")))
                 .join(" ");
             caller.audit(&mut batch, action, &run.resource(), run.team.as_deref(), detail);
             Ok((batch, run))

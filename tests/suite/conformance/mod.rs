@@ -19,5 +19,6 @@ macro_rules! suite {
     };
 }
 
+mod modes;
 mod sources;
 mod targets;

@@ -15,6 +15,7 @@ suite! {
         holds_mass_deletes_until_they_are_approved,
         holds_a_job_that_points_elsewhere,
         follows_safe_schema_changes_and_stops_at_others,
+        a_cursor_misses_neither_ties_nor_nulls,
         misspelt_settings_let_nothing_through,
         an_excluded_column_stays_out,
         delivers_pending_commits_while_it_is_down,
@@ -192,9 +193,25 @@ fn follows_safe_schema_changes_and_stops_at_others<S: Database>() {
     project.sync().says("column c was added");
     assert_eq!(target.table("t"), ["1|a|~", "2|b|~", "7|c|~", "9|d|5"]);
     source.sql("ALTER TABLE t DROP COLUMN v");
-    project.run(&[]).exits(1).says("column v was dropped");
-    assert_eq!(target.table("t")[0], "1|a|~");
+    project.sync().says("column v was dropped");
+    assert_eq!(target.table("t"), ["1|~|~", "2|~|~", "7|~|~", "9|~|5"]);
+    source.sql("DROP TABLE t; CREATE TABLE t (id integer PRIMARY KEY, c date); INSERT INTO t VALUES (1, '2020-01-01')");
+    project.run(&[]).exits(1).says("column c").says("--full");
+    assert_eq!(target.table("t").len(), 4);
     project.run(&["--full"]).exits(0);
+    assert_eq!(target.table("t"), source.table("t"));
+}
+
+fn a_cursor_misses_neither_ties_nor_nulls<S: Database>() {
+    let (source, target, mut project) = mirror::<S>(
+        "CREATE TABLE t (id integer PRIMARY KEY, seen date); INSERT INTO t VALUES (0, '2010-01-01'), (1, '2020-01-01')",
+    );
+    project.job["defaults"] = json!({ "changes": "cursor", "cursor": "seen", "lookback": "0s" });
+    project.sync();
+    source.sql("INSERT INTO t VALUES (2, '2020-01-01'), (3, NULL)");
+    let run = project.sync().says("the rows with seen from");
+    assert_eq!((run.counts(), &run.report["tables"][0]["rows_read"]), ([2, 0, 0], &json!(3)));
+    assert_eq!(project.sync().actions(), ["none"]);
     assert_eq!(target.table("t"), source.table("t"));
 }
 

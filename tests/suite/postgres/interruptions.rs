@@ -110,7 +110,11 @@ fn an_early_load_is_not_published_unless_the_layer_commits() {
     project.job["source"] = source.config_as("postgres", proxy.port);
     project.run(&[]).exits(1);
     assert_eq!(target.query("SELECT to_regclass('t')"), ["~"]);
-    assert!(crate::support::parquet_files(&project.path("home")).is_empty());
+    let abandoned = crate::support::parquet_files(&project.path("home"));
+    project.job["source"] = source.config();
+    project.job["defaults"] = json!({});
+    project.sync();
+    assert!(abandoned.iter().all(|file| !file.exists()));
 }
 
 #[test]

@@ -1,7 +1,9 @@
 //! What only Postgres does, against a real server.
 
 mod access;
+mod evolution;
 mod interruptions;
+mod shortcut;
 mod tables;
 mod types;
 

@@ -197,6 +197,23 @@ fn an_editors_job_reaches_only_what_is_granted() {
 }
 
 #[test]
+fn a_source_that_is_no_longer_reached_feeds_no_new_target() {
+    let (site, shop) = (Site::new(TestStore::sqlite()), Shop::new());
+    let engine = site.serve(&[]);
+    let mut job = granted_job(&engine, &shop);
+    let editor = engine.token("sales", "editor");
+    engine.dice_as(&editor, &["job", "apply", &site.write(&job)]).exits(0);
+    engine.wait("shop").exits(0);
+    assert_eq!(engine.dice_as(&editor, &["rejects", "shop", "--json"]).exits(0).report, json!([]));
+
+    engine.dice(&["connection", "add", "down", "missing.db", "--team", "sales"]).exits(0);
+    (job["source"]["connection"], job["targets"][0]["path"]) = (json!("down"), json!("other"));
+    engine.dice_as(&editor, &["job", "apply", &site.write(&job)]).exits(0);
+    engine.wait("shop").exits(1).says("only once the source can be read");
+    assert!(!shop.target.0.path().join("other").exists());
+}
+
+#[test]
 fn a_deleted_jobs_name_does_not_hand_its_rows_to_another_team() {
     let (site, shop) = (Site::new(TestStore::sqlite()), Shop::new());
     let engine = site.serve(&[]);

@@ -11,7 +11,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use dice_core::{Delivery, Found, Naming, Net, Receipt, Result, Target, Version, blocking};
+use dice_core::{
+    Delivery, Found, Naming, Net, Receipt, RecordBatch, Result, Target, TargetTable, Version, blocking, fingerprint,
+    special,
+};
 
 use self::folder::{Manifest, TableFolder};
 
@@ -61,6 +64,13 @@ impl Target for FilesTarget {
     }
 
     async fn merge(&self, delivery: Delivery, net: Net) -> Result<Receipt> {
-        self.deliver(delivery, net.to, true).await
+        // All of a table's files have the same columns, which not every reader could do without.
+        let is_same =
+            matches!(&delivery.found, Found::Marked { marker, .. } if marker.shape == fingerprint(&delivery.table));
+        self.deliver(delivery, net.to, is_same).await
+    }
+
+    async fn try_rows(&self, table: &TargetTable, rows: RecordBatch) -> Result<()> {
+        special::admit(&table.schema, rows, table.out_of_range).map(drop)
     }
 }

@@ -66,7 +66,7 @@ fn plan(version: &dyn Version, present: Vec<Part>) -> (Vec<Part>, Vec<Work>) {
     let mut odds = RowIds::default();
     for file in version.files() {
         let wanted = file.rows.and(&missing);
-        let is_whole = wanted.len() == file.rows.len() && !file.has_special;
+        let is_whole = wanted.len() == file.rows.len() && !file.needs_rewrite;
         let is_all = wanted.len() == missing.len();
         match is_whole {
             true if is_all || !is_small(file.segment.bytes) => work.push(Work::Copy(file.clone())),

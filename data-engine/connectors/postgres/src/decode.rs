@@ -104,6 +104,10 @@ fn value(wire: &Wire, column: &mut ColumnBuilder, bytes: &[u8]) -> Result<(), Un
         (Wire::Int64, Values::I64(values)) => values.push(i64::from_be_bytes(fixed(bytes)?)),
         (Wire::Float32, Values::F32(values)) => values.push(f32::from_be_bytes(fixed(bytes)?)),
         (Wire::Float64, Values::F64(values)) => values.push(f64::from_be_bytes(fixed(bytes)?)),
+        (Wire::Page { shift }, Values::I64(values)) => {
+            let [a, b, c, d, _, _] = fixed(bytes)?;
+            values.push((u32::from_be_bytes([a, b, c, d]) >> shift).into());
+        }
         (Wire::Uuid, Values::Uuid(values)) => values.push(fixed(bytes)?),
         (&Wire::Decimal { nan, scale }, Values::I64(values)) => {
             values.push(numeric::decode(bytes, scale, nan).ok_or_else(unreadable)? as i64);

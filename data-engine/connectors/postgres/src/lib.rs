@@ -10,6 +10,7 @@ mod target;
 mod tls;
 mod transport;
 mod types;
+mod versions;
 
 use std::collections::HashMap;
 use std::path::Path;

@@ -2,8 +2,8 @@ use std::sync::atomic::Ordering;
 use std::task::{Poll, ready};
 
 use async_trait::async_trait;
-use dice_core::{BatchStream, Column, Error, ErrorKind, LogicalType, ReadRequest, Result, Schema};
-use dice_sql::{Database, Described, Listing, Relation, SourceDialect};
+use dice_core::{BatchStream, Column, Error, ErrorKind, LogicalType, ReadRequest, Result, Schema, Summary, Window};
+use dice_sql::{Database, Described, Listing, Relation, SourceDialect, Summariser};
 use futures::{StreamExt, stream};
 use tokio_postgres::types::Type;
 
@@ -11,6 +11,7 @@ use crate::connect::Session;
 use crate::decode::Decoder;
 use crate::error::convert;
 use crate::types::{Reading, Wire};
+use crate::versions::{PREFER_PAGES, bucket_shift};
 use crate::{Postgres, SETTINGS, SYSTEM};
 
 /// How much of a table, as Postgres stores it, goes into one split.
@@ -85,6 +86,7 @@ impl SourceDialect for Postgres {
     /// With its modifier. The server has already resolved a domain to its base.
     type Declared = (Type, i32);
     type Codec = Wire;
+    const INTEGER: Wire = Wire::Int64;
 
     async fn list(&self, session: &mut Session) -> Result<Listing> {
         let server = self.server(session).await?;
@@ -121,6 +123,9 @@ impl SourceDialect for Postgres {
         let rows = figure(3).zip(figure(1)).map(|(rows, pages)| if rows > 0 { rows } else { 80 * pages }).sum::<i64>();
 
         let mut described = Described { estimated_rows: is_stored.then_some(rows as u64), ..Default::default() };
+        if is_stored {
+            (described.bytes, described.pages) = (bytes as u64, pages as u64);
+        }
         // A primary key does not hold across heirs.
         if !has_heirs {
             described.primary_key = key.iter().map(|row| row.get(0)).collect();
@@ -130,7 +135,9 @@ impl SourceDialect for Postgres {
         if count > 1 && is_stored && self.server(session).await?.version >= 140_000 {
             let allowed = "SELECT pg_export_snapshot() WHERE has_table_privilege($1, 'SELECT')";
             described.snapshot = session.rows(allowed, &[&relation.from]).await?.first().map(|row| row.get(0));
-            let page = |split: i64| format!("'({},0)'::tid", pages * split / count);
+            // No bucket is in two splits.
+            let shift = bucket_shift(pages as u64);
+            let page = |split: i64| format!("'({},0)'::tid", (pages * split / count) >> shift << shift);
             let condition = |split| match split + 1 == count {
                 true => format!("ctid >= {}", page(split)),
                 false => format!("ctid >= {} AND ctid < {}", page(split), page(split + 1)),
@@ -173,11 +180,40 @@ impl SourceDialect for Postgres {
         Ok(bound)
     }
 
+    async fn versions(
+        &self,
+        session: &mut Session,
+        relation: &Relation,
+        described: &Described,
+        columns: &[(String, (Type, i32))],
+    ) -> Result<Option<Box<dyn Summariser<Wire>>>> {
+        let types: Vec<_> = columns.iter().map(|(_, (declared, _))| declared).collect();
+        Ok(self.versions_of(session, relation, described, &types).await?.map(|versions| Box::new(versions) as _))
+    }
+
+    /// Of the bytes that would be sent, which have each value's length or say that it is NULL. The types' own hashes
+    /// take 1.0 for 1.00, and `a` for `A` in some collations.
+    fn checksum(values: &[String], seed: u64) -> Option<String> {
+        Some(format!(
+            "(hash_array_extended(ARRAY[record_send(ROW({}))], {seed}) & {})",
+            values.join(", "),
+            Summary::MODULUS - 1
+        ))
+    }
+
+    /// A quoted value takes the column's own type, so no session's zone comes into it.
+    fn window(window: &Window) -> Option<String> {
+        let is_number = window.column.logical.fits_in(&LogicalType::Numeric);
+        let literal = |text: &str| if is_number { text.to_owned() } else { format!("'{text}'") };
+        let is_own_type = window.column.native_in(SYSTEM).is_some_and(|native| native != "money");
+        is_own_type.then(|| window.condition(&Self::quote(&window.column.name), literal))
+    }
+
     /// Someone who waits for an exclusive lock would make this connection wait for the first one for ever.
     async fn join(&self, session: &mut Session, relation: &Relation, snapshot: &str) -> Result<()> {
         let lock = format!("SET LOCAL lock_timeout = '200ms'; SELECT FROM {} LIMIT 0", relation.from);
         let snapshot = snapshot.replace('\'', "''");
-        self.start(session, &format!("SET TRANSACTION SNAPSHOT '{snapshot}'; {lock}; {SETTINGS}")).await
+        self.start(session, &format!("SET TRANSACTION SNAPSHOT '{snapshot}'; {lock}; {SETTINGS}; {PREFER_PAGES}")).await
     }
 
     async fn rows(

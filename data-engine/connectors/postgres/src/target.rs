@@ -179,6 +179,19 @@ impl TargetDialect for Postgres {
         self.execute(session, &script.join("; ")).await.map(drop)
     }
 
+    /// With no USING, a longer `varchar` or `numeric` needs no rewrite, and a `real` becomes exactly its `double`.
+    fn alter(table: &str, TypedColumn { name, sql_type }: &TypedColumn, is_new: bool) -> Option<String> {
+        let (verb, to) = if is_new { ("ADD", "") } else { ("ALTER", " TYPE") };
+        Some(format!("ALTER TABLE {table} {verb} {}{to} {sql_type}", Self::quote(name)))
+    }
+
+    fn like(table: &TableName) -> Option<String> {
+        Some(format!(
+            "LIKE {} INCLUDING CONSTRAINTS INCLUDING DEFAULTS INCLUDING GENERATED INCLUDING IDENTITY",
+            table.sql
+        ))
+    }
+
     async fn load(
         &self,
         session: &mut Session,

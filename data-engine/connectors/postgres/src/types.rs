@@ -26,6 +26,10 @@ pub enum Wire {
     /// Text, to be parsed as the column's type.
     Parsed,
     Array(Box<Wire>),
+    /// A row's address, of which the page's number is kept, shifted.
+    Page {
+        shift: u32,
+    },
 }
 
 /// A way to read a column.

@@ -3,13 +3,16 @@
 
 mod pool;
 pub mod selection;
+mod snapshot;
 mod source;
+mod summary;
 mod target;
 
 use async_trait::async_trait;
 use dice_core::Result;
 
 pub use source::{Described, Listing, Relation, SourceDialect, SqlSource};
+pub use summary::Summariser;
 pub use target::{Existing, MARKER_TABLE, SqlTarget, TableName, TargetDialect, TypedColumn};
 
 /// A database that can be connected to.

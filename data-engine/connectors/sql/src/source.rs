@@ -1,17 +1,21 @@
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use async_trait::async_trait;
 use dice_core::{
-    BatchStream, Catalog, Column, Error, ReadRequest, Result, Schema, Snapshot, Source, SourceTable, Split,
+    BatchStream, Catalog, Column, Error, LogicalType, ReadRequest, Result, Schema, Snapshot, Source, SourceTable,
+    Split, Window,
 };
 use dice_job_spec::TableSelection;
-use futures::{StreamExt, stream};
 use itertools::{Either, Itertools};
 use tokio::sync::{Mutex, mpsc};
 
-use crate::pool::{Pool, Pooled};
+use crate::pool::Pool;
+use crate::snapshot::SqlSnapshot;
+use crate::summary::{Checksums, Summariser};
 use crate::{Database, selection};
+
+/// A smaller table is read in less time than it takes to ask what changed.
+const MIN_TRACKED_BYTES: u64 = 4 << 20;
 
 /// What a database supplies to be a source.
 #[async_trait]
@@ -19,7 +23,9 @@ pub trait SourceDialect: Database {
     /// A column's type, as the catalogue has it.
     type Declared: Send + Sync;
     /// How a column's values are decoded.
-    type Codec: Clone + Send + Sync;
+    type Codec: Clone + Send + Sync + 'static;
+    /// The codec of a 64-bit integer.
+    const INTEGER: Self::Codec;
 
     async fn list(&self, session: &mut Self::Session) -> Result<Listing>;
 
@@ -41,12 +47,31 @@ pub trait SourceDialect: Database {
         request: &ReadRequest,
     ) -> Result<Vec<(Column, String, Self::Codec)>>;
 
+    /// Buckets by the database's own record of row versions, where that can be trusted for these columns.
+    async fn versions(
+        &self,
+        _session: &mut Self::Session,
+        _relation: &Relation,
+        _described: &Described,
+        _columns: &[(String, Self::Declared)],
+    ) -> Result<Option<Box<dyn Summariser<Self::Codec>>>> {
+        Ok(None)
+    }
+
+    /// An integer from 0 up to [`dice_core::Summary::MODULUS`] that tells any two lists of values apart, but for chance.
+    fn checksum(_values: &[String], _seed: u64) -> Option<String> {
+        None
+    }
+
+    /// A condition that at least the window's rows meet, if the database can compare the column as its type says.
+    fn window(window: &Window) -> Option<String>;
+
     /// Starts a transaction that sees the moment named by [`Described::snapshot`]. Must not wait for a lock.
     async fn join(&self, _session: &mut Self::Session, _relation: &Relation, _snapshot: &str) -> Result<()> {
         Err(Error::internal("this database cannot share a snapshot"))
     }
 
-    /// Streams a SELECT. The session is left alone until the stream has ended.
+    /// Streams a SELECT, going on after an error that has bad rows. The session is left alone until the end.
     async fn rows(
         &self,
         session: &mut Self::Session,
@@ -75,10 +100,19 @@ pub struct Relation {
     pub filter: String,
 }
 
+impl Relation {
+    pub(crate) fn select(&self, values: &str, condition: &str) -> Split {
+        Split(format!("SELECT {values} FROM {} WHERE {} AND {condition}", self.from, self.filter).into())
+    }
+}
+
 #[derive(Default)]
 pub struct Described {
     pub primary_key: Vec<String>,
     pub estimated_rows: Option<u64>,
+    /// For a stored table: its size, and the pages of its largest part.
+    pub bytes: u64,
+    pub pages: u64,
     /// Conditions of which each row meets exactly one. Empty if the table is read in one piece.
     pub splits: Vec<String>,
     /// Lets other connections see what this one sees.
@@ -158,121 +192,48 @@ impl<D: SourceDialect> Source for SqlSource<D> {
             true => Either::Left(column),
             false => Either::Right(column.0),
         });
+        let (wish, kept): (_, Vec<_>) = (request.tracking, kept);
+        // A condition can take in other rows as time passes, with no new version of any.
+        let is_stored = described.pages > 0 && request.settings.filter.is_none();
+        let mut summariser =
+            match wish.by_versions && is_stored && (wish.at_any_size || described.bytes >= MIN_TRACKED_BYTES) {
+                true => database.versions(&mut session, &relation, &described, &kept).await?,
+                false => None,
+            };
         let bound = database.bind(&mut session, &relation, kept, request).await?;
-        let (columns, expressions, codecs): (Vec<_>, Vec<_>, Vec<_>) = bound.into_iter().multiunzip();
+        let (columns, mut expressions, mut codecs): (Vec<_>, Vec<_>, Vec<_>) = bound.into_iter().multiunzip();
+        let schema = Schema { columns, key };
+        if let Some(buckets) = wish.by_checksums.filter(|_| summariser.is_none()) {
+            summariser = Checksums::new::<D>(&relation, &expressions, &schema.identity(), buckets)
+                .map(|found| Box::new(found) as _);
+        }
+        let mut sent = schema.clone();
+        for (expression, codec) in summariser.iter().flat_map(|summariser| summariser.columns()) {
+            sent.columns.push(Column::new(format!("_dice_{}", codecs.len()), LogicalType::Int64));
+            expressions.push(expression);
+            codecs.push(codec);
+        }
 
+        let values = expressions.join(", ");
         let conditions = if described.splits.is_empty() { vec!["1 = 1".to_owned()] } else { described.splits };
+        let splits = conditions.iter().map(|condition| relation.select(&values, condition)).collect();
         let (give_back, idle) = mpsc::unbounded_channel();
         let _ = give_back.send(Ok(session));
         Ok(Box::new(SqlSnapshot {
             pool: self.pool.clone(),
-            select: format!("SELECT {} FROM {} WHERE {}", expressions.join(", "), relation.from, relation.filter),
+            values,
             relation,
-            schema: Schema { columns, key },
+            schema,
+            sent,
+            summariser,
             excluded,
             codecs,
             estimated_rows: described.estimated_rows,
-            splits: conditions.into_iter().map(|condition| Split(condition.into())).collect(),
+            splits,
             can_join: described.snapshot.is_some().into(),
             snapshot: described.snapshot.unwrap_or_default(),
             idle: Mutex::new(idle),
             give_back,
         }))
-    }
-}
-
-/// A session of the snapshot between two splits, or the error of one whose split never ended.
-type Idle<D> = Result<Pooled<<D as Database>::Session>>;
-
-struct SqlSnapshot<D: SourceDialect> {
-    pool: Arc<Pool<D>>,
-    relation: Relation,
-    select: String,
-    schema: Schema,
-    excluded: Vec<String>,
-    codecs: Vec<D::Codec>,
-    estimated_rows: Option<u64>,
-    splits: Vec<Split>,
-    snapshot: String,
-    can_join: AtomicBool,
-    idle: Mutex<mpsc::UnboundedReceiver<Idle<D>>>,
-    give_back: mpsc::UnboundedSender<Idle<D>>,
-}
-
-/// A session that is reading a split. If it is dropped before the end, the snapshot is spoiled.
-struct Busy<'a, D: SourceDialect> {
-    session: Option<Pooled<D::Session>>,
-    snapshot: &'a SqlSnapshot<D>,
-    ended: bool,
-}
-
-impl<D: SourceDialect> Drop for Busy<'_, D> {
-    fn drop(&mut self) {
-        let Self { session, snapshot, ended } = self;
-        let unfinished = || Error::new(dice_core::ErrorKind::Transient, "a part of the table was not read to its end");
-        let _ = snapshot.give_back.send(session.take().filter(|_| *ended).ok_or_else(unfinished));
-    }
-}
-
-impl<D: SourceDialect> SqlSnapshot<D> {
-    /// A session that is in the snapshot already, or a further one if the pool has one first. So a table
-    /// never waits for a connection that another table holds.
-    async fn session(&self) -> Idle<D> {
-        let further = async {
-            if self.can_join.load(Ordering::Relaxed)
-                && let Ok(mut session) = self.pool.acquire().await
-                && self.pool.database.join(&mut session, &self.relation, &self.snapshot).await.is_ok()
-            {
-                return session;
-            }
-            self.can_join.store(false, Ordering::Relaxed);
-            std::future::pending().await
-        };
-        tokio::select! {
-            biased;
-            own = async { self.idle.lock().await.recv().await } => own.expect("the snapshot holds the sender"),
-            session = further => Ok(session),
-        }
-    }
-}
-
-#[async_trait]
-impl<D: SourceDialect> Snapshot for SqlSnapshot<D> {
-    fn schema(&self) -> &Schema {
-        &self.schema
-    }
-
-    fn excluded(&self) -> &[String] {
-        &self.excluded
-    }
-
-    fn estimated_rows(&self) -> Option<u64> {
-        self.estimated_rows
-    }
-
-    fn splits(&self) -> &[Split] {
-        &self.splits
-    }
-
-    async fn read<'a>(&'a self, split: &Split) -> Result<BatchStream<'a>> {
-        let select = format!("{} AND {}", self.select, split.0.as_str().unwrap_or_default());
-        let mut session = self.session().await?;
-        let rows = self.pool.database.rows(&mut session, &select, &self.schema, &self.codecs).await?;
-        let next = async |(mut rows, mut busy): (BatchStream<'static>, Busy<'a, D>)| {
-            let batch = rows.next().await.transpose()?;
-            busy.ended = batch.is_none();
-            Ok(batch.map(|batch| (batch, (rows, busy))))
-        };
-        Ok(stream::try_unfold((rows, Busy { session: Some(session), snapshot: self, ended: false }), next).boxed())
-    }
-
-    async fn finish(&self) -> Result<()> {
-        let mut idle = self.idle.lock().await;
-        while let Ok(session) = idle.try_recv() {
-            let mut session = session?;
-            self.pool.database.finish(&mut session).await?;
-            self.pool.release(session);
-        }
-        Ok(())
     }
 }

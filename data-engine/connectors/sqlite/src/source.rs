@@ -1,6 +1,7 @@
 use async_trait::async_trait;
 use dice_core::{
     BatchBuilder, BatchStream, Column, ColumnBuilder, LogicalType, ReadRequest, Result, Schema, Unfit, Value, Values,
+    Window,
 };
 use dice_sql::{Database, Described, Listing, Relation, SourceDialect};
 use futures::{StreamExt, stream};
@@ -25,6 +26,7 @@ pub enum TypedBy {
 impl SourceDialect for Sqlite {
     type Declared = String;
     type Codec = TypedBy;
+    const INTEGER: TypedBy = TypedBy::Declaration;
 
     async fn list(&self, session: &mut Session) -> Result<Listing> {
         let sql = "SELECT schema, name, type IN ('view', 'shadow') FROM pragma_table_list \
@@ -79,6 +81,18 @@ impl SourceDialect for Sqlite {
         Ok(bound)
     }
 
+    /// A value may be stored as text, in several spellings. Rounding keeps the order, so it leaves no row out.
+    fn window(window: &Window) -> Option<String> {
+        let (column, is_number) =
+            (Self::quote(&window.column.name), window.column.logical.fits_in(&LogicalType::Numeric));
+        let is_integer = window.column.native_in(SYSTEM).and_then(types::promised) == Some(LogicalType::Int64);
+        Some(match (is_integer, is_number) {
+            (true, _) => window.condition(&column, str::to_owned),
+            (_, true) => window.condition(&format!("CAST({column} AS REAL)"), |text| format!("CAST('{text}' AS REAL)")),
+            _ => window.condition(&format!("julianday({column})"), |text| format!("julianday('{text}')")),
+        })
+    }
+
     async fn rows(
         &self,
         session: &mut Session,
@@ -94,8 +108,8 @@ impl SourceDialect for Sqlite {
             loop {
                 let row = rows.next()?;
                 if row.map_or(Ok(true), |row| push_row(&mut builder, row, &codecs))?
-                    && let Some(batch) = builder.finish()?
-                    && sender.blocking_send(Ok(batch)).is_err()
+                    && let Some(batch) = builder.finish().transpose()
+                    && sender.blocking_send(batch).is_err()
                 {
                     return Ok(());
                 }

@@ -96,6 +96,10 @@ impl TargetDialect for Sqlite {
         session.run(reshape).await
     }
 
+    fn alter(table: &str, column: &TypedColumn, is_new: bool) -> Option<String> {
+        is_new.then(|| format!("ALTER TABLE {table} ADD {} {}", Self::quote(&column.name), column.sql_type))
+    }
+
     async fn load(
         &self,
         session: &mut Session,

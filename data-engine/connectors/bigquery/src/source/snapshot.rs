@@ -195,6 +195,27 @@ impl Snapshot for TableSnapshot {
         (!self.bill.job_ids.is_empty()).then(|| self.bill.clone())
     }
 
+    fn restrict(&mut self, window: &dice_core::Window) -> bool {
+        // With another type by `types`, BigQuery would not compare the values as dice does.
+        let Some(natural) =
+            self.natural.column(&window.column.name).filter(|natural| natural.logical == window.column.logical)
+        else {
+            return false;
+        };
+        let Some(field) = self.fields.iter().find(|field| field.name == natural.name) else { return false };
+        let literal = |text: &str| {
+            if field.r#type.starts_with("INT") {
+                text.to_owned()
+            } else {
+                format!("CAST('{text}' AS {})", field.r#type)
+            }
+        };
+        let condition = window.condition(&quote(&natural.name), literal);
+        self.relation.filter =
+            Some(self.relation.filter.iter().map(|filter| format!("({filter}\n)")).chain([condition]).join(" AND "));
+        true
+    }
+
     async fn start(&mut self) -> Result<()> {
         let needs_query = self.reader.method == ReadMethod::Export && self.is_partial();
         let ((id, table), filter) = match self.relation.stored.clone().filter(|_| !needs_query) {

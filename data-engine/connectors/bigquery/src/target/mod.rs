@@ -113,6 +113,10 @@ impl Target for BigQueryTarget {
         self.write(delivery, Work::Merge(net)).await
     }
 
+    async fn try_rows(&self, table: &TargetTable, rows: dice_core::RecordBatch) -> Result<()> {
+        dice_core::special::admit_by(limits::without_unfit, &table.schema, rows, table.out_of_range).map(drop)
+    }
+
     async fn statements(&self, table: &TargetTable, due: Option<Work>) -> Result<Vec<String>> {
         let ledger = self.ledger(&table.name);
         let state = ledger.inspect().await?;

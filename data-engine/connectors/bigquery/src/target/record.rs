@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use dice_core::{Error, ErrorKind, Marker, Result, fingerprint};
+use dice_core::{Error, ErrorKind, Marker, Result, Segment, WriteMode, fingerprint};
 use google_cloud_bigquery_v2::model::TableFieldSchema as Field;
 use itertools::Itertools;
 use uuid::Uuid;
@@ -100,7 +100,7 @@ impl Record {
 }
 
 impl Position {
-    const NAMES: [&str; 7] = ["job", "source", "layer", "commit", "id", "shape", "columns"];
+    const NAMES: [&str; 8] = ["job", "source", "layer", "commit", "id", "shape", "columns", "write"];
 
     fn write(&self, labels: &mut BTreeMap<String, String>, prefix: &str) {
         let Self { marker, columns } = self;
@@ -112,6 +112,12 @@ impl Position {
             marker.commit_id.to_string(),
             marker.shape.clone(),
             format!("{}-{}", columns.digest, [columns.count].iter().chain(&columns.theirs).join("-")),
+            match &marker.withheld {
+                None => marker.write.to_string(),
+                Some((rows, Segment { path, bytes, checksum })) => {
+                    format!("{}-{rows}-{bytes}-{checksum}-{path}", marker.write)
+                }
+            },
         ];
         Self::NAMES.iter().zip(values).for_each(|(name, value)| put(labels, &format!("{prefix}{name}"), &value));
     }
@@ -120,11 +126,20 @@ impl Position {
         fn numbers<T: std::str::FromStr>(text: &str) -> Option<Vec<T>> {
             text.split('-').map(|number| number.parse().ok()).collect()
         }
-        let [job, source, layer, commit, id, shape, columns] =
+        let [job, source, layer, commit, id, shape, columns, write] =
             Self::NAMES.map(|name| get(labels, &format!("{prefix}{name}")));
         let [commit, generation, rows] = numbers(&commit?)?.try_into().ok()?;
         let (digest, positions) = columns.as_ref()?.split_once('-')?;
         let positions = numbers(positions)?;
+        let (write, withheld): (WriteMode, _) = match write.as_ref()?.splitn(5, '-').collect_vec()[..] {
+            [mode] => (serde_json::from_value(mode.into()).ok()?, None),
+            [mode, rows, bytes, checksum, path] => {
+                let segment =
+                    Segment { path: path.to_owned(), bytes: bytes.parse().ok()?, checksum: checksum.to_owned() };
+                (serde_json::from_value(mode.into()).ok()?, Some((rows.parse().ok()?, segment)))
+            }
+            _ => return None,
+        };
         Some(Self {
             marker: Marker {
                 format: Marker::FORMAT,
@@ -137,6 +152,8 @@ impl Position {
                 commit_id: Uuid::try_parse(&id?).ok()?,
                 shape: shape?,
                 rows,
+                write,
+                withheld,
             },
             columns: Columns { count: positions[0], digest: digest.to_owned(), theirs: positions[1..].to_vec() },
         })
@@ -189,6 +206,11 @@ mod tests {
                     commit_id: Uuid::from_u128(random.u128(..)),
                     shape: fingerprint(&seed),
                     rows: random.u64(..),
+                    write: random.choice([WriteMode::Mirror, WriteMode::SoftDelete]).unwrap(),
+                    withheld: random.bool().then(|| {
+                        let path = format!("{}.withheld", Uuid::from_u128(random.u128(..)).simple());
+                        (random.u64(..), Segment { path, bytes: random.u64(..), checksum: fingerprint(&seed) })
+                    }),
                 },
                 columns: Columns { count: 9, digest: fingerprint(&seed), theirs: (0..random.usize(0..9)).collect() },
             };

@@ -56,6 +56,14 @@ pub trait TargetDialect: Database {
         key: &[&str],
     ) -> Result<()>;
 
+    /// The statement that adds a column to a table with rows, or widens one. `None` if it cannot.
+    fn alter(table: &str, column: &TypedColumn, is_new: bool) -> Option<String>;
+
+    /// What follows the name of a new table that is to have the columns and the checks of `table`.
+    fn like(_table: &TableName) -> Option<String> {
+        None
+    }
+
     /// Inserts rows in bulk. `fresh` says that this transaction created or truncated the table. A
     /// duplicate key is [`dice_core::ErrorKind::Drift`].
     async fn load(

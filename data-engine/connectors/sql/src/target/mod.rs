@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use dice_core::{
-    BatchStream, Delivery, EarlyLoader, Error, Found, Marker, Naming, Net, Receipt, Result, Target, Version, Writer,
+    BatchStream, Delivery, EarlyLoader, Error, Found, Marker, Naming, Net, Receipt, RecordBatch, Result, Target,
+    TargetTable, Version, Writer,
 };
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
@@ -95,7 +96,10 @@ impl<D: TargetDialect> SqlTarget<D> {
         match (rows, &state.existing) {
             (Rows::All(rows), None) => table.create(rows).await?,
             (Rows::All(rows), Some(existing)) => table.reload(existing, &state.own_columns, rows).await?,
-            (Rows::Changed(net), Some(existing)) => table.merge(existing, net).await?,
+            (Rows::Changed(net), Some(existing)) => {
+                table.evolve(existing, &state.own_columns).await?;
+                table.merge(existing, net).await?;
+            }
             (Rows::Changed(_), None) => return Err(Error::internal("a merge was planned for a missing table")),
         }
         let columns = table.columns;
@@ -147,6 +151,19 @@ impl<D: TargetDialect> Target for SqlTarget<D> {
 
     async fn merge(&self, delivery: Delivery, net: Net) -> Result<Receipt> {
         self.write(delivery, Rows::Changed(net)).await
+    }
+
+    async fn try_rows(&self, table: &TargetTable, rows: RecordBatch) -> Result<()> {
+        let (database, mut session) = (&self.pool.database, self.pool.acquire().await?);
+        let name = self.name(&mut session, &table.name).await?;
+        database.begin(&mut session, &name, Writer { layer: Default::default(), epoch: 0 }).await?;
+        let (existing, columns) =
+            (database.describe(&mut session, &name).await?, database.types(&mut session, &table.schema).await?);
+        let mut trial = TableWriter { database, session: &mut session, name: &name, schema: &table.schema, columns };
+        let tried = trial.try_rows(existing.as_ref(), Box::pin(futures::stream::iter([Ok(rows)]))).await;
+        database.execute(&mut session, "ROLLBACK").await?;
+        self.pool.release(session);
+        tried
     }
 
     fn early_loader(&self) -> Option<&dyn EarlyLoader> {

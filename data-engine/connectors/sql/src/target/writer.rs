@@ -50,6 +50,32 @@ impl<D: TargetDialect> TableWriter<'_, D> {
         self.with_staged(&self.schema.positions(), rows, &statements).await.map(drop)
     }
 
+    /// Adds and widens columns in place.
+    pub async fn evolve(&mut self, existing: &Existing, own: &[TypedColumn]) -> Result<()> {
+        let has = |columns: &[TypedColumn], name: &str| columns.iter().any(|column| column.name == name);
+        let statement = |column: &TypedColumn| {
+            // A column that the user made or dropped has other values than the layer thinks.
+            let is_new = !has(&existing.columns, &column.name);
+            let statement = D::alter(&self.name.sql, column, is_new).filter(|_| is_new != has(own, &column.name));
+            statement.ok_or_else(|| {
+                Error::new(ErrorKind::Drift, format!("column {} cannot be changed in place", column.name))
+            })
+        };
+        let changed = self.columns.iter().filter(|column| !own.contains(column) || !existing.columns.contains(column));
+        let statements: Vec<_> = changed.map(statement).try_collect()?;
+        self.execute(&statements.join("; ")).await.map(drop)
+    }
+
+    /// Loads rows into a temporary table, which has the real one's checks if it has the same columns.
+    pub async fn try_rows(&mut self, existing: Option<&Existing>, rows: BatchStream<'static>) -> Result<()> {
+        let is_same =
+            existing.is_some_and(|existing| self.columns.iter().all(|column| existing.columns.contains(column)));
+        let definition =
+            D::like(self.name).filter(|_| is_same).unwrap_or_else(|| TypedColumn::definitions::<D>(&self.columns));
+        self.execute(&format!("CREATE TEMPORARY TABLE {STAGE} ({definition})")).await?;
+        self.database.load(self.session, STAGE, self.schema, &self.columns, rows, false).await.map(drop)
+    }
+
     /// Deletes come first, since a new key may equal an old one in the target's eyes.
     pub async fn merge(&mut self, existing: &Existing, Net { from, to, changes }: Net) -> Result<()> {
         let (identity, all) = (self.schema.identity(), self.schema.positions());
