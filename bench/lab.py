@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 HOME = Path(os.environ.get("DICE_LAB", Path(tempfile.gettempdir()) / "dice-lab"))
@@ -56,8 +57,8 @@ def small_tables() -> list[str]:
     return [f"CREATE TABLE t{n} ({columns}); INSERT INTO t{n} SELECT {rows}" for n in range(SMALL_TABLES)]
 
 
-def long_table() -> list[str]:
-    rows = "i AS id, i % 1000 AS n, 'row ' || i AS note FROM (SELECT generate_series(1, 60000000::bigint) i) series"
+def events(count: int) -> list[str]:
+    rows = f"i AS id, i % 1000 AS n, 'row ' || i AS note FROM (SELECT generate_series(1, {count}::bigint) i) series"
     return [f"CREATE UNLOGGED TABLE events AS SELECT {rows}", "ALTER TABLE events ADD PRIMARY KEY (id)"]
 
 
@@ -70,7 +71,15 @@ def wide_table() -> list[str]:
     ]
 
 
-DATABASES = {"src": lineitem, "uuid": uuid_lineitem, "small": small_tables, "long": long_table, "wide": wide_table}
+DATABASES: dict[str, Callable[[], list[str]]] = {
+    "src": lineitem,
+    "uuid": uuid_lineitem,
+    "small": small_tables,
+    "short": lambda: events(600_000),
+    "medium": lambda: events(6_000_000),
+    "long": lambda: events(60_000_000),
+    "wide": wide_table,
+}
 
 
 def require(database: str) -> None:

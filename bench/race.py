@@ -28,6 +28,8 @@ class Race:
     key: str = "id"
     # Run between an untimed load and the timed run.
     change: str | None = None
+    # How often the change is made and synced before that.
+    earlier_commits: int = 0
 
 
 def some_lineitems(percent: float) -> str:
@@ -40,6 +42,7 @@ SCATTERED = f"""
     UPDATE lineitem SET l_linenumber = 100 + random() * 2000000000 WHERE {some_lineitems(0.01)}"""
 SCATTERED_UUID = SCATTERED.replace("l_linenumber = 100 + random() * 2000000000", "id = gen_random_uuid()")
 RENOTE = "UPDATE {} SET note = random()::text WHERE id % {} = 0"
+FEW = "UPDATE events SET n = n + 1 WHERE id IN (SELECT (random() * 600000)::int FROM generate_series(1, 20))"
 
 RACES = {
     "pg-parquet": Race("src", "lineitem", PARQUET),
@@ -49,9 +52,12 @@ RACES = {
     "resync-uuid": Race("uuid", "lineitem", POSTGRES, ("duckdb-diff",), "id", SCATTERED_UUID),
     "resync-view": Race("src", "lineitem_view", POSTGRES, ("duckdb-diff",), lab.LINEITEM_KEY, SCATTERED),
     "unchanged": Race("small", "*", POSTGRES, (), change="SELECT"),
+    "young": Race("short", "events", POSTGRES, (), change=FEW, earlier_commits=10),
+    "aged": Race("short", "events", POSTGRES, (), change=FEW, earlier_commits=1000),
     # These show peak memory.
+    "medium-resync": Race("medium", "events", POSTGRES, (), change=RENOTE.format("events", 1000)),
     "long": Race("long", "events", PARQUET, ()),
-    "long-resync": Race("long", "events", PARQUET, (), change=RENOTE.format("events", 1000)),
+    "long-resync": Race("long", "events", POSTGRES, (), change=RENOTE.format("events", 1000)),
     "wide": Race("wide", "documents", PARQUET, ()),
     "wide-pg": Race("wide", "documents", POSTGRES, ()),
     "wide-resync": Race("wide", "documents", PARQUET, (), change=RENOTE.format("documents", 2)),
@@ -106,6 +112,9 @@ def one_run(who: str, race: Race, dice: str) -> Cost:
     lab.fresh_database("dst")
     if race.change:
         timed(command("dice" if who == "dice" else "duckdb", race, dice))
+        for _ in range(race.earlier_commits):
+            lab.psql(race.database, race.change)
+            timed(command(who, race, dice))
         lab.psql("dst", "VACUUM ANALYZE")
         lab.psql(race.database, race.change)
     lab.psql("postgres", "CHECKPOINT")

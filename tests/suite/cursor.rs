@@ -121,3 +121,38 @@ fn a_cursor_that_cannot_work_is_refused() {
     project.job["defaults"] = json!({});
     project.run(&["--backfill", "1..2"]).exits(2).says("this run has none");
 }
+
+#[test]
+fn rows_that_come_and_go_under_one_cursor_value_end_as_they_are() {
+    let (source, target, project) = follow::<Sqlite>(DAYS, json!({}));
+    let insert = |id| format!("INSERT INTO t VALUES ({id}, '2020-01-04 00:00:00', 'a')");
+    let (five, six) = (insert(5), insert(6));
+    source.sql(&format!(
+        "BEGIN; {five}; UPDATE t SET v = 'b' WHERE id = 5; DELETE FROM t WHERE id = 5;
+         {six}; DELETE FROM t WHERE id = 6; {six}; COMMIT"
+    ));
+    assert_eq!(project.sync().counts(), [1, 0, 0]);
+    assert_eq!(target.query("SELECT id FROM t WHERE id > 4"), ["6"]);
+}
+
+#[test]
+#[ignore = "needs Postgres: use tests/run"]
+fn a_cursor_that_moves_during_the_read_hides_no_row() {
+    let (source, target, mut project) = follow::<Postgres>(
+        "CREATE TABLE t (id int PRIMARY KEY, at int); INSERT INTO t VALUES (0, 0);
+         CREATE VIEW slow AS SELECT * FROM t WHERE id <> 2 OR pg_advisory_xact_lock_shared(1)::text = ''",
+        json!({ "key": ["id"], "lookback": 0 }),
+    );
+    project.job["source"]["tables"] = json!(["slow"]);
+    project.job["source"]["exclude"] = json!(["t"]);
+    project.sync();
+    source.sql("INSERT INTO t VALUES (1, 1), (2, 2), (3, 3); SELECT pg_advisory_lock(1)");
+    let run = project.command(&["run", "job.json"]).spawn().unwrap();
+    let waiting = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'advisory'";
+    crate::support::eventually("the read is past row 1", || !source.query(waiting).is_empty());
+    source.sql("UPDATE t SET at = 9 WHERE id = 1");
+    source.sql("SELECT pg_advisory_unlock(1)");
+    assert!(run.wait_with_output().unwrap().status.success());
+    assert_eq!(target.table("slow"), ["0|0", "1|1", "2|2", "3|3"]);
+    assert_eq!(project.sync().counts(), [0, 1, 0]);
+}

@@ -126,3 +126,20 @@ fn rows_missing_from_a_small_target_are_noticed() {
     assert_eq!(project.sync().actions(), ["reload"]);
     assert_eq!(target.table("t"), source.table("t"));
 }
+
+#[test]
+fn keys_that_a_collation_calls_equal_stay_apart() {
+    let (source, target, project) =
+        mirror("CREATE TABLE t (k text COLLATE NOCASE PRIMARY KEY); INSERT INTO t VALUES ('a'), ('B'), ('c')");
+    project.sync();
+    source.sql("UPDATE t SET k = 'A' WHERE k = 'a'");
+    assert_eq!(project.sync().counts(), [1, 0, 1]);
+    assert_eq!(target.table("t"), ["A", "B", "c"]);
+
+    let (_source, target, mut project) =
+        mirror("CREATE TABLE t (k text PRIMARY KEY); INSERT INTO t VALUES ('q'), ('Q')");
+    target.sql("CREATE TABLE t (k text COLLATE NOCASE PRIMARY KEY)");
+    project.job["targets"][0]["adopt"] = json!(true);
+    project.sync();
+    assert_eq!(target.table("t"), ["Q", "q"]);
+}

@@ -12,6 +12,7 @@ use dice_core::{Changes, Error, MAX_BUCKETS, Result, RowIds, Segment};
 use itertools::{EitherOrBoth, Itertools, KMerge};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
+use tokio::task::JoinHandle;
 
 use crate::Draft;
 use crate::store::Folder;
@@ -149,6 +150,8 @@ impl<'a> Finder<'a> {
         let reader = |(shards, rest): (Vec<Shard>, Bytes)| RunReader {
             folder: folder.clone(),
             shards: shards.into_iter(),
+            ahead: None,
+            is_sequential: false,
             rest,
             rows,
             failure: Rc::clone(&failure),
@@ -194,6 +197,9 @@ impl Iterator for Entries<'_> {
 struct RunReader<'a> {
     folder: Folder,
     shards: std::vec::IntoIter<Shard>,
+    /// The next shard, being read. That pays only while none is skipped.
+    ahead: Option<JoinHandle<Result<Bytes>>>,
+    is_sequential: bool,
     rest: Bytes,
     rows: &'a RowIds,
     failure: Rc<RefCell<Option<Error>>>,
@@ -201,7 +207,17 @@ struct RunReader<'a> {
 
 impl RunReader<'_> {
     fn load_shard(&mut self) -> Option<()> {
-        let shard = Handle::current().block_on(self.folder.get_segment(&self.shards.next()?.segment));
+        let runtime = Handle::current();
+        let read = |shard: &Shard| {
+            let (folder, segment) = (self.folder.clone(), shard.segment.clone());
+            runtime.spawn(async move { folder.get_segment(&segment).await })
+        };
+        let next = self.shards.next()?;
+        let reading = self.ahead.take().unwrap_or_else(|| read(&next));
+        self.rest = Bytes::new();
+        self.ahead = self.shards.as_slice().first().filter(|_| self.is_sequential).map(read);
+        self.is_sequential = true;
+        let shard = runtime.block_on(reading).unwrap_or_else(|error| Err(error.into()));
         self.rest = shard.map_err(|error| self.failure.replace(Some(error))).ok()?;
         Some(())
     }
@@ -222,6 +238,7 @@ impl RunReader<'_> {
                 self.rest.clear();
                 while self.shards.as_slice().get(1).is_some_and(|later| later.first_prefix < key.0) {
                     self.shards.next();
+                    (self.ahead, self.is_sequential) = (None, false);
                 }
                 self.shards.as_slice().first().filter(|next| next.first_prefix <= key.0)?;
                 self.load_shard()?;

@@ -16,6 +16,7 @@ suite! {
         holds_a_job_that_points_elsewhere,
         follows_safe_schema_changes_and_stops_at_others,
         a_cursor_misses_neither_ties_nor_nulls,
+        a_new_table_joins_and_a_vanished_one_is_reported,
         misspelt_settings_let_nothing_through,
         an_excluded_column_stays_out,
         delivers_pending_commits_while_it_is_down,
@@ -200,6 +201,14 @@ fn follows_safe_schema_changes_and_stops_at_others<S: Database>() {
     assert_eq!(target.table("t").len(), 4);
     project.run(&["--full"]).exits(0);
     assert_eq!(target.table("t"), source.table("t"));
+}
+
+fn a_new_table_joins_and_a_vanished_one_is_reported<S: Database>() {
+    let (source, target, project) = mirror::<S>(THREE_ROWS);
+    project.sync();
+    source.sql("DROP TABLE t; CREATE TABLE u (id integer PRIMARY KEY); INSERT INTO u VALUES (1)");
+    project.run(&[]).exits(1).says("table t").says("exclude");
+    assert_eq!((target.table("t").len(), target.table("u").len()), (3, 1));
 }
 
 fn a_cursor_misses_neither_ties_nor_nulls<S: Database>() {

@@ -22,6 +22,9 @@ const DESCRIBE: &str = "
            to_regclass($2) IS NOT NULL
     FROM pg_class c WHERE c.oid = $1::regclass";
 
+/// A staged table is analysed only so that the planner knows its size.
+const SMALL_SAMPLE: &str = "SET LOCAL default_statistics_target = 2";
+
 impl Postgres {
     fn markers(schema: &str) -> String {
         format!("{}.{MARKER_TABLE}", Self::quote(schema))
@@ -32,6 +35,7 @@ impl Postgres {
         let key = u64::from_str_radix(&dice_core::fingerprint(&subject)[..15], 16).expect("a fingerprint is hex");
         let sql = format!(
             "BEGIN ISOLATION LEVEL READ COMMITTED; {SETTINGS}; SET LOCAL application_name = 'dice {} {}'; \
+             {SMALL_SAMPLE}; \
              SELECT pg_advisory_xact_lock({key})",
             writer.layer, writer.epoch
         );

@@ -1,10 +1,13 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use std::sync::{Arc, OnceLock};
+
 use dice_core::{Result, Version};
 use dice_layer::TableVersion;
 use dice_layer::index::Entry;
 
 use crate::memory::{Memory, Share};
+use crate::run::Run;
 
 /// The row hashes of the last commit, or as many as memory allows. A row found here is unchanged and need
 /// not be spooled. A row that is not found may be unchanged all the same, which the comparison settles.
@@ -22,9 +25,25 @@ const ROWS_PER_PART: u64 = 4;
 const BYTES_PER_ROW: usize = 9;
 /// Bounds the search where a keyless table holds one row very many times.
 const MAX_PROBES: usize = 64;
+/// With more, spooling the first rows costs less than making the source wait.
+const MAX_AWAITED_ROWS: u64 = 1 << 20;
 
 impl KnownRows {
-    pub fn load(version: &TableVersion, memory: &Memory) -> Result<Self> {
+    /// Stays empty if the index cannot be read, which the comparison then reports.
+    pub async fn start_loading(version: Arc<TableVersion>, run: &Arc<Run>) -> Arc<OnceLock<Self>> {
+        let (known, is_awaited) = (Arc::new(OnceLock::new()), version.live().len() <= MAX_AWAITED_ROWS);
+        let (lane, run, loaded) = (run.memory.lane().await, run.clone(), known.clone());
+        let loading = tokio::task::spawn_blocking(move || {
+            loaded.get_or_init(|| Self::load(&version, &run.memory).unwrap_or_default());
+            drop(lane);
+        });
+        if is_awaited {
+            let _ = loading.await;
+        }
+        known
+    }
+
+    fn load(version: &TableVersion, memory: &Memory) -> Result<Self> {
         let rows = version.live().len();
         let capacity = (rows as usize).min(memory.cache_free() / BYTES_PER_ROW).min(u32::MAX as usize);
         let Some(share) = memory.try_cache(capacity * BYTES_PER_ROW) else { return Ok(Self::default()) };

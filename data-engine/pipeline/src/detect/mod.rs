@@ -9,7 +9,7 @@ mod spool;
 mod tracker;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
 use dice_core::{
@@ -72,7 +72,7 @@ pub struct Detector {
     pub reading: Reading,
     hasher: RowHasher,
     /// For a diff: rows not known to be unchanged wait here until the comparison says which to store.
-    spool: Option<(KnownRows, Spool)>,
+    spool: Option<(Arc<OnceLock<KnownRows>>, Spool)>,
     sorter: Sorter,
     /// In reverse order.
     tasks: Mutex<Vec<Task>>,
@@ -108,12 +108,9 @@ impl Detector {
         let scratch = &run.pipeline.options.scratch;
         let known = match (draft.base().cloned(), &reading.scope) {
             (None, _) => None,
-            (Some(base), Scope::Whole) => {
-                let (_lane, run) = (run.memory.lane().await, run.clone());
-                Some(blocking(move || KnownRows::load(&base, &run.memory)).await?)
-            }
+            (Some(base), Scope::Whole) => Some(KnownRows::start_loading(base, run).await),
             // For a few rows, spooling them costs less than reading the whole index.
-            (Some(_), _) => Some(KnownRows::default()),
+            (Some(_), _) => Some(Arc::default()),
         };
         let rehashes = std::mem::take(&mut reading.adopted).into_iter().map(Task::Rehash);
         let tasks = rehashes.chain(snapshot.splits().iter().cloned().map(Task::Read)).rev().collect();
@@ -267,7 +264,7 @@ impl Detector {
         let start = self.hash(&batch, lane);
         let entries = &mut lane.entries[start..];
         match &self.spool {
-            Some((known, spool)) => spool.write(&batch, entries, known)?,
+            Some((known, spool)) => spool.write(&batch, entries, known.get().unwrap_or(&KnownRows::default()))?,
             None => self.load(&batch, entries, &mut lane.part).await?,
         }
         if let Some(tracker) = &self.reading.tracker {

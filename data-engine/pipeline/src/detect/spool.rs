@@ -3,11 +3,12 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Mutex;
 
-use arrow_array::BooleanArray;
+use arrow_array::{BooleanArray, UInt64Array};
 use arrow_ipc::reader::StreamReader;
 use arrow_ipc::writer::StreamWriter;
 use arrow_select::concat::concat_batches;
 use arrow_select::filter::filter_record_batch;
+use arrow_select::take::take_record_batch;
 use dice_core::{BATCH_BYTES, BATCH_ROWS, Error, RecordBatch, Result, RowIds, batch_bytes};
 use dice_layer::Draft;
 use dice_layer::index::Entry;
@@ -66,10 +67,11 @@ impl Spool {
             let (mut batches, mut all, mut bytes) = (Vec::new(), RowIds::default(), 0);
             while all.len() < BATCH_ROWS as u64 && bytes < BATCH_BYTES {
                 let Some((ids, batch)) = spooled.next() else { break };
-                let keep: BooleanArray = ids.clone().map(|id| wanted.contains(id)).collect();
-                let batch = filter_record_batch(&batch?, &keep)?;
+                let (first, ids) = (ids.start, RowIds::from(ids).and(wanted));
+                let batch =
+                    take_record_batch(&batch?, &UInt64Array::from_iter_values(ids.iter().map(|id| id - first)))?;
                 if batch.num_rows() > 0 {
-                    all.add(&RowIds::from(ids).and(wanted));
+                    all.add(&ids);
                     bytes += batch_bytes(&batch);
                     batches.push(batch);
                 }
