@@ -41,7 +41,7 @@ SCATTERED = f"""
     UPDATE lineitem SET l_comment = md5(random()::text) WHERE {some_lineitems(0.08)};
     UPDATE lineitem SET l_linenumber = 100 + random() * 2000000000 WHERE {some_lineitems(0.01)}"""
 SCATTERED_UUID = SCATTERED.replace("l_linenumber = 100 + random() * 2000000000", "id = gen_random_uuid()")
-RENOTE = "UPDATE {} SET note = random()::text WHERE id % {} = 0"
+RENOTE = "UPDATE {} SET note = random()::text WHERE random() < {}"
 FEW = "UPDATE events SET n = n + 1 WHERE id IN (SELECT (random() * 600000)::int FROM generate_series(1, 20))"
 
 RACES = {
@@ -55,12 +55,12 @@ RACES = {
     "young": Race("short", "events", POSTGRES, (), change=FEW, earlier_commits=10),
     "aged": Race("short", "events", POSTGRES, (), change=FEW, earlier_commits=1000),
     # These show peak memory.
-    "medium-resync": Race("medium", "events", POSTGRES, (), change=RENOTE.format("events", 1000)),
+    "medium-resync": Race("medium", "events", POSTGRES, (), change=RENOTE.format("events", 0.001)),
     "long": Race("long", "events", PARQUET, ()),
-    "long-resync": Race("long", "events", POSTGRES, (), change=RENOTE.format("events", 1000)),
+    "long-resync": Race("long", "events", POSTGRES, (), change=RENOTE.format("events", 0.001)),
     "wide": Race("wide", "documents", PARQUET, ()),
     "wide-pg": Race("wide", "documents", POSTGRES, ()),
-    "wide-resync": Race("wide", "documents", PARQUET, (), change=RENOTE.format("documents", 2)),
+    "wide-resync": Race("wide", "documents", PARQUET, (), change=RENOTE.format("documents", 0.5)),
 }
 
 

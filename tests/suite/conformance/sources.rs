@@ -93,7 +93,7 @@ fn refuses_repeated_and_null_keys_by_name<S: Database>() {
 }
 
 fn selects_tables_by_name_and_glob<S: Database>() {
-    let (source, target, mut project) = mirror::<S>(&format!(
+    let (_source, target, mut project) = mirror::<S>(&format!(
         "{THREE_ROWS} CREATE TABLE tmp_1 (a text); CREATE TABLE u (a text); CREATE VIEW w AS SELECT v FROM t"
     ));
     project.job["source"]["exclude"] = json!(["tmp_*"]);
@@ -103,11 +103,6 @@ fn selects_tables_by_name_and_glob<S: Database>() {
     project.job["source"]["tables"] = json!(["w", "tt", "u"]);
     project.run(&[]).exits(1).says("no table of the source matches \"tt\"");
     assert_eq!(target.table("w"), ["a", "b", "c"]);
-
-    project.job["source"]["tables"] = json!(["*"]);
-    source.sql("DROP VIEW w; DROP TABLE t");
-    project.run(&[]).exits(1).says("table t: the table is gone from the source");
-    assert_eq!(target.table("t").len(), 3);
 }
 
 fn shapes_rows_by_its_settings<S: Database>() {
@@ -207,7 +202,7 @@ fn a_new_table_joins_and_a_vanished_one_is_reported<S: Database>() {
     let (source, target, project) = mirror::<S>(THREE_ROWS);
     project.sync();
     source.sql("DROP TABLE t; CREATE TABLE u (id integer PRIMARY KEY); INSERT INTO u VALUES (1)");
-    project.run(&[]).exits(1).says("table t").says("exclude");
+    project.run(&[]).exits(1).says("table t: the table is gone").says("exclude");
     assert_eq!((target.table("t").len(), target.table("u").len()), (3, 1));
 }
 
