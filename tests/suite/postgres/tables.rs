@@ -6,7 +6,8 @@ use crate::support::{Database, Folder, Outcome, Place, Postgres, Sqlite, eventua
 #[test]
 #[ignore = "needs Postgres: use tests/run"]
 fn splits_share_one_snapshot_while_rows_move() {
-    let (source, target, project) = mirror::<Postgres>(LARGE);
+    let (source, target, mut project) = mirror::<Postgres>(LARGE);
+    project.job["defaults"] = json!({ "diff_in_source": "never" });
     assert_eq!(project.plan().report["tables"][0]["splits"], 2);
     // A row that moved between splits with snapshots of their own would be seen twice or never.
     for round in 0..2 {
