@@ -14,6 +14,14 @@ fn always(script: &str) -> (Postgres, Postgres, Project) {
     (source, target, project)
 }
 
+/// Another test's open transaction would make every row written so far look new.
+fn outwait_older_transactions(source: &Postgres) {
+    let own = source.query("SELECT pg_current_xact_id()::text").remove(0);
+    while source.query(&format!("SELECT 1 WHERE pg_snapshot_xmin(pg_current_snapshot()) > '{own}'::xid8")).is_empty() {
+        std::thread::sleep(std::time::Duration::from_millis(20));
+    }
+}
+
 fn member(outcome: &Outcome, name: &str) -> Vec<Value> {
     outcome.report["tables"].as_array().unwrap().iter().map(|table| table[name].clone()).collect()
 }
@@ -101,6 +109,7 @@ fn any_series_of_changes_gives_what_the_plain_diff_does() {
 #[ignore = "needs Postgres: use tests/run"]
 fn by_default_a_large_table_sends_only_the_pages_that_changed_and_needs_only_select() {
     let (source, target, mut project) = mirror::<Postgres>(LARGE);
+    outwait_older_transactions(&source);
     let (role, proxy) = (format!("reader_{}", source.name), Proxy::start());
     source.sql(&format!("CREATE ROLE {role} LOGIN; GRANT SELECT ON t TO {role}"));
     project.job["source"] = source.config_as(&role, proxy.port);
@@ -214,6 +223,7 @@ fn what_the_shortcut_cannot_vouch_for_is_read_whole_or_refused() {
 #[ignore = "needs Postgres: use tests/run"]
 fn a_load_that_was_cut_off_carries_on_and_is_a_true_copy() {
     let (source, target, mut project) = mirror::<Postgres>(LARGE);
+    outwait_older_transactions(&source);
     let (proxy, folder) = (Proxy::start(), Folder::new());
     project.job["source"] = source.config_as("postgres", proxy.port);
     project.job["source"]["max_connections"] = json!(1);
